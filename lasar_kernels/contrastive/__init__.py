@@ -1,0 +1,1 @@
+"""InfoNCE losses on cosine similarity, and the sampler of hard negatives."""

@@ -1,0 +1,1 @@
+"""Streaming attention pooling over the frames of an episode."""

@@ -37,7 +37,7 @@ def _fits(actual: torch.Size, expected: tuple[int | str, ...]) -> bool:
         return len(actual) >= len(expected) - 1
     if len(actual) != len(expected):
         return False
-    for size, wanted in zip(actual, expected, strict=True):  # noqa: SIM110 (a generator costs a microsecond a call)
+    for size, wanted in zip(actual, expected, strict=True):
         if not isinstance(wanted, str) and size != wanted:
             return False
     return True

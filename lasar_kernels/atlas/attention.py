@@ -10,13 +10,14 @@ from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows, nearest_code
 from lasar_kernels.backends import backend_for_call
 from lasar_kernels.checks import check_codebook, check_tensor
-from lasar_kernels.ops import KernelOp, empty, full_precision
+from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad
 
 
 class Attended(NamedTuple):
     output: Tensor  # [R,D]
     log_partition: Tensor  # [R,heads] float32, the log-sum-exp of the scaled scores
     indices: Tensor  # [R] int64; only if `want_nearest`
+    weights: Tensor  # [R,heads,K] in the query's dtype, P; only if `save`, and only where it is no larger than `output`
 
 
 class AttentionGrads(NamedTuple):
@@ -26,14 +27,15 @@ class AttentionGrads(NamedTuple):
 
 
 def attention_forward(
-    query: Tensor, keys: Tensor, values: Tensor, heads: int, scale: float, want_nearest: bool
+    query: Tensor, keys: Tensor, values: Tensor, heads: int, scale: float, want_nearest: bool, save: bool
 ) -> Attended:
     """Softmax attention per head of `query` [R,D] over `keys` and `values` [K,D], all of one dtype."""
-    R, D = query.shape
+    R, (K, D) = query.shape[0], keys.shape
     return Attended(
         empty(query, R, D),
         empty(query, R, heads, dtype=torch.float32),
         empty(query, R, dtype=torch.int64, wanted=want_nearest),
+        empty(query, R, heads, K, wanted=save and heads * K <= D),
     )
 
 
@@ -43,12 +45,13 @@ def attention_backward(
     values: Tensor,
     output: Tensor,
     log_partition: Tensor,
+    weights: Tensor,
     grad_output: Tensor,
     scale: float,
     want_query: bool,
     want_atlas: bool,
 ) -> AttentionGrads:
-    """With P recomputed and dP = dO·Vᵀ: dS = scale · P (dP − Σ P·dP), dQ = dS·K, dK = dSᵀ·Q, dV = Pᵀ·dO."""
+    """With P saved or recomputed, and dP = dO·Vᵀ: dS = scale · P (dP − Σ P·dP), dQ = dS·K, dK = dSᵀ·Q, dV = Pᵀ·dO."""
     return AttentionGrads(
         empty(query, *query.shape, wanted=want_query),
         empty(query, *keys.shape, dtype=torch.float32, wanted=want_atlas),
@@ -61,9 +64,9 @@ _backward = KernelOp(attention_backward)
 
 
 def _save(ctx: Any, out: Attended, *arguments: Any) -> None:
-    query, keys, values, _, ctx.scale, _ = arguments
-    ctx.mark_non_differentiable(out.log_partition)
-    ctx.save_for_backward(query, keys, values, out.output, out.log_partition)
+    query, keys, values, _, ctx.scale, _, _ = arguments
+    ctx.mark_non_differentiable(out.log_partition, out.weights)
+    ctx.save_for_backward(query, keys, values, out.output, out.log_partition, out.weights)
 
 
 def _gradients(ctx: Any, grad: Attended) -> tuple[Tensor | None, ...]:
@@ -135,7 +138,8 @@ def atlas_attention(
         with full_precision(rows):
             output = reference.attention(rows, keys, values, heads, scale)
     else:
-        output, _, indices = _forward(rows, keys.to(rows.dtype), values.to(rows.dtype), heads, scale, fused, backend)
+        operands = rows, keys.to(rows.dtype), values.to(rows.dtype)
+        output, _, indices, _ = _forward(*operands, heads, scale, fused, wants_grad(*operands), backend)
     output = output.view(query.shape)
     if not return_nearest:
         return output

@@ -1,10 +1,12 @@
 """Fused kernels for streaming attention pooling, atlas attention with exact lookup, and hard-negative InfoNCE."""
 
+from lasar_kernels import nn
 from lasar_kernels.atlas.attention import atlas_attention
 from lasar_kernels.atlas.lookup import nearest_code
 from lasar_kernels.atlas.vq import VQLoss, vq_loss
 from lasar_kernels.backends import backend_for, use_backend
 from lasar_kernels.contrastive.losses import grouped_info_nce, hard_negative_info_nce, info_nce
+from lasar_kernels.contrastive.sampling import sample_hard_negatives
 from lasar_kernels.pooling.pool import episodic_pool
 from lasar_kernels.pooling.state import PoolState
 
@@ -18,6 +20,8 @@ __all__ = [
     "hard_negative_info_nce",
     "info_nce",
     "nearest_code",
+    "nn",
+    "sample_hard_negatives",
     "use_backend",
     "vq_loss",
 ]

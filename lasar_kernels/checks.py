@@ -55,3 +55,13 @@ def check_codebook(name: str, codes: Tensor, rows_name: str, rows: Tensor) -> No
     check_tensor(name, codes, ("K", rows.shape[-1]), beside=rows)
     if codes.shape[0] == 0 and math.prod(rows.shape[:-1]) > 0:
         raise ValueError(f"{name} must hold at least one row, got shape {list(codes.shape)}")
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value}")
+
+
+def check_heads(heads: int, width: int) -> None:
+    if not isinstance(heads, int) or heads < 1 or width % heads:
+        raise ValueError(f"heads must be a positive integer that divides the width {width}, got {heads}")

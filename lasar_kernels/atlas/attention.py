@@ -9,7 +9,7 @@ from torch import Tensor
 from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows, nearest_code
 from lasar_kernels.backends import backend_for_call
-from lasar_kernels.checks import check_codebook, check_tensor
+from lasar_kernels.checks import check_codebook, check_heads, check_tensor
 from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad
 
 
@@ -123,8 +123,7 @@ def atlas_attention(
     check_codebook("keys", keys, "query", query)
     check_tensor("values", values, tuple(keys.shape), beside=query)
     width = query.shape[-1]
-    if not isinstance(heads, int) or heads < 1 or width % heads:
-        raise ValueError(f"heads must be a positive integer that divides the width {width}, got {heads}")
+    check_heads(heads, width)
     if scale is None:
         scale = max(width // heads, 1) ** -0.5
     elif not isinstance(scale, (int, float)) or not -math.inf < scale < math.inf:

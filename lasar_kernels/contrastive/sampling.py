@@ -1,0 +1,165 @@
+"""`sample_hard_negatives`: ST-CRL's positives and negatives, by sorting and rank selection.
+
+Sorted by the right labels, the candidates of each class are a range of rows, less a range inside it, less the rows that
+share one or two further labels with the anchor. Counting them, and finding the r-th, then take binary searches only.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lasar_kernels.checks import check_tensor
+
+
+def sample_hard_negatives(
+    queries: Tensor,
+    answers: Tensor,
+    templates: Tensor,
+    regions: Tensor,
+    *,
+    anchors: Tensor | None = None,
+    counts: Sequence[int] = (8, 8, 16),
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Draw a positive and three classes of negatives for each anchor, uniformly and without replacement.
+
+    | Class       | Same as the anchor | Different from the anchor              |
+    |-------------|--------------------|----------------------------------------|
+    | positive    | query, answer      | row                                    |
+    | spatial     | query              | answer                                 |
+    | semantic    | region             | query, answer                          |
+    | distractor  |                    | region, template; and never a positive |
+
+    Args:
+        queries, answers, templates, regions: integer labels [M] of the bank's rows. Only equality matters.
+        anchors: integer [A], the rows to draw for; all by default.
+        counts: how many spatial negatives, semantic negatives and distractors to draw.
+        generator: on the labels' device.
+
+    Returns:
+        `positives` [A] and `negatives` [A, sum(counts)] for `hard_negative_info_nce`, the classes side by side in that
+        order. A class with too few rows is padded with −1.
+    """
+    check_tensor("queries", queries, ("M",), kind="integer")
+    M, device = queries.shape[0], queries.device
+    for name, labels in (("answers", answers), ("templates", templates), ("regions", regions)):
+        check_tensor(name, labels, (M,), kind="integer", beside=queries)
+    if len(counts) != 3 or any(not isinstance(count, int) or count < 0 for count in counts):
+        raise ValueError(f"counts must be three integers that are not negative, got {counts}")
+    if anchors is None:
+        anchors = torch.arange(M, device=device)
+    else:
+        check_tensor("anchors", anchors, ("A",), kind="integer", beside=queries)
+        anchors = anchors.long()
+        torch._assert_async(
+            ((anchors >= 0) & (anchors < M)).all(), "anchors must index the labels: one is out of range"
+        )
+
+    counts = [1, *counts]
+    shape = (max(counts), len(counts), anchors.shape[0])
+    if generator is None:
+        noise = torch.randint(2**62, shape, device=device)
+    else:
+        noise = torch.randint(2**62, shape, device=device, generator=generator)
+    labels = torch.stack([queries.long(), answers.long(), templates.long(), regions.long()])
+    positives, negatives = _sample(labels, anchors, noise, counts)
+    return positives, negatives
+
+
+@torch.library.custom_op("lasar_kernels::sample", mutates_args=())
+def _sample(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    """One opaque op, as the length of its searches would tie a compiled graph to M."""
+    M = labels.shape[1]
+    if anchors.numel() == 0:
+        return _allocate(labels, anchors, noise, counts)
+    query, answer, template, region = _renumber(labels)
+
+    pair_keys, by_pair = (query * M + answer).sort(stable=True)
+    place_keys, by_place = (region * M + query).sort(stable=True)
+    position = torch.empty_like(by_pair).scatter_(0, by_pair, torch.arange(M, device=labels.device))[anchors]
+    pair = torch.searchsorted(pair_keys, query * M + answer)
+    same_answer, same_template, same_pair, same_both = (
+        _Peers(label[by_place], label[anchors]) for label in (answer, template, pair, _renumber(pair * M + template))
+    )
+
+    def rank_of_distractors(positions: Tensor) -> Tensor:
+        """How many rows before each position share neither the anchor's template nor its query and answer."""
+        return positions - same_template.before(positions) - same_pair.before(positions) + same_both.before(positions)
+
+    spatial = _nested_ranges(pair_keys, query[anchors], answer[anchors])
+    positive = torch.stack([spatial[1], position, position + 1, spatial[2]])
+    places = _nested_ranges(place_keys, region[anchors], query[anchors])
+    semantic = places - same_answer.before(places)
+    whole = torch.zeros_like(position)
+    distractor = rank_of_distractors(torch.stack([whole, places[0], places[3], whole + M]))
+    ranks, drawn = _draw(torch.stack([positive, spatial, semantic, distractor], 1), counts, noise)
+    positive, spatial, semantic, distractor = (ranks[:count, i] for i, count in enumerate(counts))
+
+    # Bisect the anchor's positives for how many precede each distractor. The CPU can look up the longest list for free.
+    available = same_pair.before(whole + M)
+    passed = torch.zeros_like(distractor)
+    for bit in reversed(range((int(available.max()) if labels.is_cpu else M).bit_length())):
+        further = passed + (1 << bit)
+        precedes = (further <= available) & (rank_of_distractors(same_pair.position(further - 1)) <= distractor)
+        passed = further.where(precedes, passed)
+    skipped = passed - same_both.before(same_pair.position(passed).where(passed < available, M))
+
+    near = by_pair[torch.cat([positive, spatial]).clamp_max(M - 1)]
+    far = by_place[torch.cat([same_answer.stranger(semantic), same_template.stranger(distractor + skipped)]) % M]
+    rows = torch.cat([near, far]).where(torch.cat([drawn[:count, i] for i, count in enumerate(counts)]), -1)
+    return rows[0].clone(), rows[1:].T.clone(memory_format=torch.contiguous_format)
+
+
+@_sample.register_fake
+def _allocate(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    return anchors.new_empty(anchors.shape[0]), anchors.new_empty(anchors.shape[0], sum(counts[1:]))
+
+
+def _renumber(labels: Tensor) -> Tensor:
+    """Replace each label by the number of smaller ones, which is where its run starts once they are sorted."""
+    return torch.searchsorted(labels.sort().values, labels)
+
+
+def _nested_ranges(keys: Tensor, outer: Tensor, inner: Tensor) -> Tensor:
+    """In `keys` sorted as outer · M + inner: [4,A], where `outer` starts, `inner` starts and ends, and `outer` ends."""
+    M = len(keys)
+    start = outer * M
+    return torch.searchsorted(keys, torch.stack([start, start + inner, start + inner + 1, start + M]))
+
+
+class _Peers:
+    """The positions of the rows that share a label with each anchor. Arguments and results are [...,A]."""
+
+    def __init__(self, labels: Tensor, own: Tensor) -> None:
+        """`labels` [M] are renumbered, and `own` [A] are the anchors'."""
+        self._size = len(labels)
+        self._keys = (labels * self._size + torch.arange(self._size, device=labels.device)).sort().values
+        self._first, self._base = own, own * self._size
+
+    def before(self, positions: Tensor) -> Tensor:
+        """How many peers precede each position."""
+        return torch.searchsorted(self._keys, self._base + positions) - self._first
+
+    def position(self, ranks: Tensor) -> Tensor:
+        """Where the peer of each rank is."""
+        return self._keys[(self._first + ranks).clamp_max(self._size - 1)] - self._base
+
+    def stranger(self, ranks: Tensor) -> Tensor:
+        """Where the row of each rank is among those that are not peers."""
+        peers_before = torch.arange(self._size, device=ranks.device) - self._keys // self._size
+        return ranks + torch.searchsorted(self._keys - peers_before, self._base + ranks, right=True) - self._first
+
+
+def _draw(bounds: Tensor, counts: list[int], noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Distinct integers [slots,classes,A] from [start, gap) and [resume, stop), and which slots got one."""
+    start, gap, resume, stop = bounds
+    sizes = (gap - start) + (stop - resume)
+    spare = torch.stack([size - count for size, count in zip(sizes, counts, strict=True)]).clamp_min(0)
+    # Floyd's algorithm: each slot draws up to its ceiling, and takes the ceiling itself if the draw is a repeat.
+    ceilings = spare + torch.arange(len(noise), device=noise.device)[:, None, None]
+    ranks = noise % (ceilings + 1)
+    for slot in range(1, len(ranks)):
+        ranks[slot] = ceilings[slot].where((ranks[:slot] == ranks[slot]).any(0), ranks[slot])
+    ranks += start
+    return ranks.where(ranks < gap, ranks + (resume - gap)), ceilings < sizes

@@ -1,0 +1,160 @@
+"""Tensors derived from weights, kept at inference until one of those weights changes.
+
+A tensor's version counter misses fused optimizers, writes through `.data` and inference tensors. So a watched weight's
+storage is also marked copy-on-write. With no second owner the mark copies nothing, and PyTorch clears it whenever
+anything asks to write there: it is a dirty bit.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lasar_kernels.ops import full_precision, wants_grad
+
+Derive = Callable[..., list[Tensor]]
+
+
+@dataclass(eq=False)
+class _Entry:
+    derive: Callable[..., list[Tensor]]
+    weights: list[weakref.ref[Tensor]]
+    stamps: list[Any]
+    tables: list[Tensor]
+
+
+@dataclass(eq=False)
+class _Watch:
+    """What is known of one storage. Its entries die with it, so `.to()`, copies and pickles carry none."""
+
+    writes: object = field(default_factory=object)  # Replaced whenever the dirty bit is found set.
+    entries: dict[tuple[Any, ...], _Entry] = field(default_factory=dict)
+    trained_by_graph: bool = False
+
+
+_watches: weakref.WeakKeyDictionary[UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
+_captured: weakref.WeakSet[_Entry] = weakref.WeakSet()
+_derivations: dict[str, Derive] = {}
+
+
+def cached_per_weight_version(derive: Derive) -> Callable[[list[Tensor], int, torch.dtype], list[Tensor]]:
+    """Turn `derive(*weights, heads)` into a function of `(weights, heads, dtype)`, cached where no gradient is due."""
+    name = derive.__name__
+    _derivations[name] = derive
+
+    def tables(weights: list[Tensor], heads: int, dtype: torch.dtype) -> list[Tensor]:
+        if torch.compiler.is_compiling():
+            if wants_grad(*weights):
+                return derive(*weights, heads)
+            return _copy_of_tables(weights, name, heads, dtype)
+        if wants_grad(*weights):
+            if _capturing(weights[0]):  # Replays will change the weights unseen.
+                _watch(weights[0].untyped_storage()).trained_by_graph = True
+            return derive(*weights, heads)
+        return _tables(weights, name, heads, dtype)
+
+    return tables
+
+
+def refresh_captured(*_: Any) -> None:
+    """Bring the tables that CUDA graphs read up to date. A replay runs no Python, so hooks call this."""
+    for entry in list(_captured):
+        weights = [weight for reference in entry.weights if (weight := reference()) is not None]
+        if len(weights) == len(entry.weights) and weights[0].device == entry.tables[0].device:
+            _refresh(entry, weights)
+
+
+def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) -> list[Tensor]:
+    first = weights[0]
+    if not all(map(_is_plain, weights)) or (watch := _watch(first.untyped_storage())).trained_by_graph:
+        return _compute(name, heads, dtype, weights)
+    key = (name, heads, dtype, first.storage_offset())
+    entry = watch.entries.get(key)
+    if _capturing(first):
+        if entry is None or not _is_current(entry, weights):
+            return _compute(name, heads, dtype, weights)
+        _follow_optimizers()
+        _captured.add(entry)
+        return entry.tables
+    if entry is None:
+        entry = watch.entries[key] = _Entry(functools.partial(_compute, name, heads, dtype), [], [], [])
+    _refresh(entry, weights)
+    return entry.tables
+
+
+def _compute(name: str, heads: int, dtype: torch.dtype, weights: list[Tensor]) -> list[Tensor]:
+    with full_precision(weights[0]):
+        return [table.to(dtype).contiguous() for table in _derivations[name](*weights, heads)]
+
+
+def _refresh(entry: _Entry, weights: list[Tensor]) -> None:
+    if _is_current(entry, weights):
+        return
+    with torch.inference_mode(False), torch.no_grad():  # A later backward pass may need to save the tables.
+        tables = entry.derive(weights)
+        if entry in _captured:
+            torch._foreach_copy_(entry.tables, tables)
+        else:
+            entry.tables = tables
+        entry.weights = [weakref.ref(weight) for weight in weights]
+        for weight in weights:
+            _arm(weight)
+        entry.stamps = [_stamp(weight) or weight.clone() for weight in weights]
+
+
+def _is_current(entry: _Entry, weights: Sequence[Tensor]) -> bool:
+    return bool(entry.stamps) and all(map(_is_unchanged, weights, entry.stamps))
+
+
+def _is_unchanged(weight: Tensor, stamp: Any) -> bool:
+    if isinstance(stamp, Tensor):
+        return weight.device == stamp.device and torch.equal(weight, stamp)
+    return _stamp(weight) == stamp
+
+
+def _arm(weight: Tensor) -> None:
+    """Set the mark, unless the memory can be written from outside: NumPy's, a mapped file's or another process's."""
+    storage = weight.untyped_storage()
+    if not torch._C._is_cow_tensor(weight) and storage.resizable() and not (weight.is_cpu and storage.is_shared()):
+        _watch(storage).writes = object()
+        torch._lazy_clone(weight)
+
+
+def _stamp(weight: Tensor) -> tuple[Any, ...] | None:
+    """Equal for as long as `weight` is unchanged. None without the mark, when only its values can tell."""
+    if not torch._C._is_cow_tensor(weight):
+        return None
+    version = None if weight.is_inference() else weight._version
+    return _watch(weight.untyped_storage()).writes, version, weight.storage_offset(), weight.shape, weight.stride()
+
+
+def _watch(storage: UntypedStorage) -> _Watch:
+    return _watches.get(storage) or _watches.setdefault(storage, _Watch())
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """Not sharded, fake, on the meta device or inside a `torch.func` transform."""
+    return type(weight) in (torch.nn.Parameter, Tensor) and not weight.is_meta and torch._C._has_storage(weight)
+
+
+def _capturing(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _follow_optimizers() -> None:
+    register_optimizer_step_post_hook(refresh_captured)
+
+
+@torch.library.custom_op("lasar_kernels::cached_tables", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _copy_of_tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) -> list[Tensor]:
+    """The cache, for compiled code, which may overwrite what an op returns."""
+    return [table.clone() for table in _tables(weights, name, heads, dtype)]
+
+
+_copy_of_tables.register_fake(lambda weights, name, heads, dtype: _compute(name, heads, dtype, weights))

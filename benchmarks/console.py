@@ -1,0 +1,42 @@
+"""The table that ends a run."""
+
+from collections.abc import Iterator, Mapping
+
+from benchmarks.results import Record, fastest, faults, speedup
+
+HEADER = "case | ours ms | tuned ms | ratio (target) | graph ms, ratio | roofline | extra MB ours/tuned | tuned form"
+
+
+def case_lines(cases: Mapping[str, Record], *, details: bool = False) -> Iterator[str]:
+    yield HEADER
+    for name, record in cases.items():
+        label = name.split("-", 1)[1].replace("-forward", " f").replace("-backward", " f+b")
+        if "contenders" in record:
+            yield f"{label} | {' | '.join(_cells(record))}"
+            if details:
+                yield from _details(record)
+        yield from (f"{label} FAILED {fault}" for fault in faults(record))
+
+
+def _cells(record: Record) -> Iterator[str]:
+    ours, form = record["contenders"]["ours"], fastest(record, "ms", "eager", "compiled")
+    tuned = record["contenders"].get(form, {})
+    yield _number(ours["ms"])
+    yield _number(tuned.get("ms"))
+    yield f"{_number(speedup(record))}x" + (f" ({record['target']:g})" if record["target"] else "")
+    yield f"{_number(ours['graph_ms'])} {_number(speedup(record, 'graph_ms'))}x" if "graph_ms" in ours else "-"
+    yield "{:.0%} {}".format(*record["roofline"]) if record["roofline"] else "-"
+    yield "/".join(f"{row['extra_bytes'] / 1e6:.0f}" for row in (ours, tuned) if row)
+    yield (form or "-") + (" [REFERENCE BACK END]" if record["backend"] == "reference" else "")
+
+
+def _details(record: Record) -> Iterator[str]:
+    for name, row in record["contenders"].items():
+        facts = [f"{_number(row[clock])} {clock}" for clock in ("ms", "graph_ms") if clock in row]
+        facts += [f"{reason}: {row[reason]}" for reason in ("skipped", "no_graph") if reason in row]
+        yield f"    {name}: {', '.join(facts)}"
+    yield from (f"    {us:9.1f} us  {kernel}" for kernel, us in record.get("kernels_us", {}).items())
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if value >= 1000 else f"{value:.3g}"

@@ -1,0 +1,91 @@
+"""Interleaved timing: wall clock on the CPU, events on CUDA."""
+
+import functools
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import torch
+
+SHORTEST_SAMPLE_MS = 2.0
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 25
+
+Timed = Callable[[], object]
+
+
+def sample_ms(call: Timed, device: torch.device, repeats: int = 1) -> float:
+    """The mean time of calls made back to back."""
+    if device.type != "cuda":
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return 1e3 * (time.perf_counter() - start) / repeats
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    begin.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end) / repeats
+
+
+def interleaved_ms(calls: Mapping[str, Timed], device: torch.device, seconds: float) -> dict[str, float]:
+    """The median time of each call, which must be warm. They take turns, so that drift falls on all alike.
+
+    The two fastest run in every round. One that is far behind stops when it has used `seconds`.
+    """
+    first = {name: sample_ms(call, device) for name, call in calls.items()}
+    repeats = {name: math.ceil(SHORTEST_SAMPLE_MS / max(ms, 1e-3)) for name, ms in first.items()}
+    pace = sorted(first.values())[:2][-1]
+    rounds = min(max(int(1e3 * seconds / max(pace, SHORTEST_SAMPLE_MS)), FEWEST_ROUNDS), MOST_ROUNDS)
+    samples = {name: [ms] for name, ms in first.items()}
+    order = list(calls)
+    for _ in range(rounds - 1):
+        order.reverse()  # Nobody always inherits the same neighbour's cache.
+        for name in order:
+            if min(samples[name]) <= 1.5 * pace or sum(samples[name]) * repeats[name] < 1e3 * seconds:
+                samples[name].append(sample_ms(calls[name], device, repeats[name]))
+    return {name: statistics.median_low(times) for name, times in samples.items()}
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def graph_replay(call: Timed) -> Timed:
+    """Capture `call` in a CUDA graph. Raises if it waits for the device."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        # A failed capture can spoil the process, so the warm-up on this stream also looks for synchronisation.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    graph.replay()
+    return graph.replay
+
+
+def kernel_times_us(call: Timed, device: torch.device, repeats: int = 3) -> dict[str, float]:
+    """Where one call's time goes: by kernel on CUDA, by operator on the CPU."""
+    activity = torch.profiler.ProfilerActivity.CUDA if device.type == "cuda" else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        sample_ms(call, device, repeats)
+    times: Counter[str] = Counter()
+    for event in profile.key_averages():
+        total = event.self_device_time_total if device.type == "cuda" else event.self_cpu_time_total
+        if total:
+            name = event.key.replace("at::native::", "").removeprefix("void ")[:70]
+            times[f"{name} ×{event.count / repeats:g}"] += total / repeats
+    return dict(times.most_common())

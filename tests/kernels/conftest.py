@@ -1,0 +1,79 @@
+"""Fixtures that run a test on each back end. Select with `-k reference`, `-k native` or `-k triton`."""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import lasar_kernels as lk
+
+pytest.register_assert_rewrite("kernel_accuracy")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+
+def _native_variants():
+    try:
+        from lasar_kernels.extension import instruction_sets
+
+        return [f"native-{name}" for name in instruction_sets()]
+    except ImportError:
+        return ["native-missing"]  # Its fixture repeats the import, so that its tests fail.
+
+
+def _enter(variant):
+    name, _, instruction_set = variant.partition("-")
+    with ExitStack() as stack:
+        if instruction_set:
+            from lasar_kernels.extension import use_instruction_set
+
+            stack.enter_context(use_instruction_set(instruction_set))
+        stack.enter_context(lk.use_backend(name))
+        yield Backend(name, "cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poison():
+    """Deterministic mode fills each fresh buffer with NaN, so an element that no kernel writes shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["reference", *_native_variants(), "triton"])
+def backend(request, poison):
+    """Every back end, and the native one at every instruction set of this CPU."""
+    yield from _enter(request.param)
+
+
+@pytest.fixture(params=["native", "triton"])
+def fast_backend(request):
+    """The back ends behind registered ops, with PyTorch's usual algorithms and buffers."""
+    yield from _enter(request.param)
+
+
+@pytest.fixture(params=["native", "triton"] if torch.cuda.is_available() else ["native"])
+def device(request):
+    """Each real device with its default back end, for code above the ops and for sizes too large to interpret."""
+    return "cuda" if request.param == "triton" else "cpu"
+
+
+@pytest.fixture(params=["triton"])
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    yield "cuda"
+    torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""What the Triton back ends of all ops share."""

@@ -1,0 +1,119 @@
+"""Checkpoints: a folder of JSON and safetensors that loads offline and runs no code.
+
+lasar.json           the format's version and the `ModelConfig`
+lasar.safetensors    both encoders, fusion, memory, the heads, and any LoRA adapters
+reasoner/            the language model and its tokenizer, as Transformers saves them
+"""
+
+import json
+import os
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from lasar.model.config import ModelConfig, Quantization, ReasonerConfig
+from lasar.model.network import Lasar
+from lasar.model.reasoner import is_adapter
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, REASONER = "lasar.json", "lasar.safetensors", "reasoner"
+
+
+def save_model(model: Lasar, path: str | Path) -> None:
+    """Write a checkpoint to a new or empty folder. It appears whole or not at all, and never replaces anything."""
+    path = Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists; a checkpoint is never written over")
+    config = replace(
+        model.config,
+        semantic=model.semantic.config,
+        geometric=model.geometric.config,
+        reasoner=ReasonerConfig(REASONER, lora_rank=model.config.reasoner.lora_rank),
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        draft = Path(scratch, "checkpoint")
+        model.reasoner.save_base(draft / REASONER)
+        save_file({key: value.contiguous() for key, value in _own_weights(model).items()}, draft / WEIGHTS)
+        description = {"format_version": FORMAT_VERSION, "config": asdict(config)}
+        (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+        for written in (draft, *draft.rglob("*")):
+            _sync(written)
+        draft.rename(path)
+    _sync(path.parent)
+
+
+def load_config(path: str | Path) -> ModelConfig:
+    """The configuration of the checkpoint at `path`."""
+    file = Path(path, CONFIG)
+    if not file.is_file():
+        raise FileNotFoundError(f"{path} is not a LASAR checkpoint: it has no {CONFIG}")
+    try:
+        description = json.loads(file.read_bytes())
+        if not isinstance(description, dict) or not {"format_version", "config"} <= description.keys():
+            raise ValueError("it needs the keys 'format_version' and 'config'")
+        if (version := description["format_version"]) != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade lasar-kernels"
+            )
+        config = ModelConfig.from_dict(description["config"])
+    except ValueError as error:
+        raise ValueError(f"cannot read {file}: {error}") from error
+    return replace(config, reasoner=replace(config.reasoner, name=str(Path(path, REASONER).resolve())))
+
+
+def load_model(
+    path: str | Path,
+    *,
+    device: torch.device | str = "cpu",
+    quantization: Quantization | None = None,
+    trainable: bool = False,
+) -> Lasar:
+    """Read a checkpoint. For inference, adapters are merged into a reasoner that is not quantized."""
+    config = load_config(path)
+    for part in (WEIGHTS, REASONER):
+        if not Path(path, part).exists():
+            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {part}")
+    try:
+        with no_init_weights():
+            model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
+        weights = load_file(Path(path, WEIGHTS))
+    except SafetensorError as error:
+        raise ValueError(f"the checkpoint {path} has damaged weights: {error}") from error
+
+    expected = _own_weights(model)
+    for key in sorted(expected.keys() | weights.keys()):
+        if key not in weights or key not in expected or weights[key].shape != expected[key].shape:
+            raise ValueError(f"the weights in {path} do not fit its {CONFIG}, starting with {key}")
+    # Not `load_state_dict` on the whole: quantized layers refuse a state that leaves them out.
+    for name, part in model.named_children():
+        own = {key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")}
+        if part is model.reasoner:
+            for key, value in own.items():
+                part.get_parameter(key).detach().copy_(value)
+        else:
+            part.load_state_dict(own)
+
+    if config.reasoner.lora_rank and not trainable and not model.reasoner.quantization:
+        model.reasoner.merge_adapters()
+        model.config = replace(config, reasoner=replace(config.reasoner, lora_rank=0))
+    return model
+
+
+def _own_weights(model: Lasar) -> dict[str, Tensor]:
+    weights = model.state_dict()
+    return {key: value for key, value in weights.items() if not key.startswith("reasoner.") or is_adapter(key)}
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

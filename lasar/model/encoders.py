@@ -1,0 +1,101 @@
+"""The two frozen encoders: RGB frames in, a grid of features out, each frame on its own."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL.Image import Resampling
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, AutoModelForDepthEstimation, ImageProcessingMixin
+
+from lasar.model.config import EncoderConfig, Grid, Preprocessing
+from lasar.model.tiny_encoder import TinyEncoder
+from lasar.model.vggt import VGGT_1B, VGGT_PREPROCESSING, VggtBackbone
+
+
+class VisionTransformer(nn.Module):
+    """A Transformers ViT (SigLIP, DINOv2 and their kin) that returns its last patch tokens as a feature map."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.width = model.config.hidden_size
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        rows, columns = (side // self.model.config.patch_size for side in pixels.shape[2:])
+        patches = self.model(pixel_values=pixels).last_hidden_state[:, -rows * columns :]  # class and registers lead
+        return patches.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
+
+class Encoder(nn.Module):
+    """Preprocessing, a backbone and pooling: uint8 frames [B,H,W,3] to features [B, cells of `grid`, width].
+
+    `config` describes the encoder without reference to a hub, so that a checkpoint can rebuild it offline.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: EncoderConfig, grid: Grid, dtype: torch.dtype) -> None:
+        super().__init__()
+        backbone, self.config = _pretrained(config, dtype) if config.name else (_random(config), config)
+        assert self.config.preprocessing is not None
+        self.backbone = backbone.to(dtype).requires_grad_(False).eval()
+        self.preprocessing = self.config.preprocessing
+        self.width: int = backbone.width
+        self.grid = grid
+        self.dtype = dtype
+        for name in ("mean", "std"):
+            levels = 255 * torch.tensor(getattr(self.preprocessing, name)).view(3, 1, 1)
+            self.register_buffer(name, levels, persistent=False)
+
+    def preprocess(self, frames: Tensor) -> Tensor:
+        pixels = frames.permute(0, 3, 1, 2).float()
+        if pixels.shape[2:] != self.preprocessing.size:
+            pixels = F.interpolate(pixels, self.preprocessing.size, mode=self.preprocessing.resample, antialias=True)
+            pixels = pixels.clamp(0, 255)  # bicubic overshoots
+        return ((pixels - self.mean) / self.std).to(self.dtype)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        features = F.adaptive_avg_pool2d(self.backbone(self.preprocess(frames)), self.grid)
+        return features.flatten(2).transpose(1, 2).contiguous()
+
+
+def _random(config: EncoderConfig) -> Any:
+    assert config.architecture is not None
+    if config.kind == "transformers":
+        return VisionTransformer(AutoModel.from_config(AutoConfig.for_model(**config.architecture)))
+    return {"tiny": TinyEncoder, "vggt": VggtBackbone}[config.kind](**config.architecture)
+
+
+def _pretrained(config: EncoderConfig, dtype: torch.dtype) -> tuple[Any, EncoderConfig]:
+    assert config.name is not None
+    if config.kind == "vggt":
+        preprocessing = config.preprocessing or VGGT_PREPROCESSING
+        described = replace(config, name=None, architecture=VGGT_1B, preprocessing=preprocessing)
+        return VggtBackbone.from_pretrained(config.name, VGGT_1B), described
+
+    whole = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+    if whole.model_type == "depth_anything":
+        # Its geometry lies in a fine-tuned DINOv2; the head only decodes that into one channel.
+        depth = AutoModelForDepthEstimation.from_pretrained(config.name, dtype=dtype, use_safetensors=True)
+        model = AutoModel.from_config(whole.backbone_config)
+        model.load_state_dict(depth.backbone.state_dict())
+    else:
+        model = AutoModel.from_pretrained(config.name, dtype=dtype, use_safetensors=True)
+        model = getattr(model, "vision_model", model)
+    architecture = model.config.to_diff_dict() | {"model_type": model.config.model_type}
+    preprocessing = config.preprocessing or _published_preprocessing(config.name)
+    return VisionTransformer(model), replace(config, name=None, architecture=architecture, preprocessing=preprocessing)
+
+
+def _published_preprocessing(name: str) -> Preprocessing:
+    published, _ = ImageProcessingMixin.get_image_processor_dict(name)
+    size = published["crop_size" if published.get("do_center_crop") else "size"]
+    return Preprocessing(
+        size=(size["height"], size["width"]),
+        mean=tuple(published["image_mean"]),
+        std=tuple(published["image_std"]),
+        resample="bilinear" if published.get("resample") == Resampling.BILINEAR else "bicubic",
+    )

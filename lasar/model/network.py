@@ -1,0 +1,162 @@
+"""LASAR, and its training pass over whole episodes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from lasar.embodiment import Action
+from lasar.model.config import ModelConfig, Quantization
+from lasar.model.encoders import Encoder
+from lasar.model.inputs import NO_ACTION, Episode, Features, Question
+from lasar.model.layout import Layout
+from lasar.model.memory import Fusion, Memory, Projector, normalize
+from lasar.model.packing import Packing
+from lasar.model.reasoner import Reasoner
+from lasar.model.text import Text
+from lasar.model.tree import run_tree
+from lasar_kernels import VQLoss
+
+EPISODE_EMBEDDING_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A training pass's results, episode after episode, in the order of their steps and questions."""
+
+    action_logits: Tensor  # [decisions, actions], for the steps that have a target
+    action_targets: Tensor  # [decisions]
+    answer_logits: Tensor  # [answer tokens, vocabulary]
+    answer_targets: Tensor  # [answer tokens]
+    answer_lengths: Tensor  # [questions]
+    questions: Sequence[Question]
+    activated_maps: Tensor  # m', [questions, reasoner width]
+    cognitive_maps: Tensor  # m, [frames, width]
+    frame_embeddings: Tensor  # what L_epi compares, [frames, 128]
+    episode_lengths: Sequence[int]
+    atlas_fit: VQLoss
+
+
+class Lasar(nn.Module):
+    """The whole model, for every preset. Call it on episodes to train; `Stream` runs it a step at a time.
+
+    `trainable=False` builds it for inference alone, with no fp32 copy of the reasoner.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        device: torch.device | str = "cpu",
+        quantization: Quantization | None = None,
+        trainable: bool = True,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self.layout = Layout(config)
+        # First, so that whatever loading and quantizing need on the device is gone before the encoders arrive.
+        self.reasoner = Reasoner(config.reasoner, self.dtype, torch.device(device), quantization, trainable)
+        self.text = Text(self.reasoner.tokenizer, config)
+        self.semantic = Encoder(config.semantic, config.feature_grid, self.dtype)
+        self.geometric = Encoder(config.geometric, config.feature_grid, self.dtype)
+
+        self.width = width = self.semantic.width
+        if width % config.heads:
+            raise ValueError(f"heads ({config.heads}) must divide the semantic encoder's width ({width})")
+        self.fusion = Fusion(width, self.geometric.width, math.prod(config.feature_grid), config.heads)
+        self.memory = Memory(width, config)
+        self.projector = Projector(width, self.reasoner.width, config)
+        self.map_projection = nn.Linear(width, self.reasoner.width)
+        self.episode_head = nn.Linear(width, EPISODE_EMBEDDING_WIDTH)
+        # The action tokens' rows of the vocabulary, kept apart so that they train while its tables stay frozen.
+        self.action_embedding = nn.Embedding(1 + len(Action), self.reasoner.width)
+        self.action_head = nn.Linear(self.reasoner.width, len(config.embodiment.actions))
+        nn.init.normal_(self.action_embedding.weight, std=0.02)
+        nn.init.normal_(self.action_head.weight, std=0.1 / self.reasoner.width**0.5)
+
+        for part in self.children():
+            if part is not self.reasoner:
+                part.to(device)
+        if not trainable:
+            self.requires_grad_(False)
+        self.train(trainable)
+
+    @property
+    def device(self) -> torch.device:
+        return self.action_head.weight.device
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.semantic.eval()
+        self.geometric.eval()
+        return self
+
+    @torch.no_grad()
+    def encode(self, frames: Tensor) -> Features:
+        """RGB frames, uint8 [F,H,W,3], through both frozen encoders. The result can be cached for all of training."""
+        if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
+            raise ValueError(f"frames must be uint8 [F,H,W,3], got {frames.dtype} {list(frames.shape)}")
+        frames = frames.to(self.device)
+        return Features(self.semantic(frames), self.geometric(frames))
+
+    def embed_actions(self, actions: Tensor) -> Tensor:
+        return self.action_embedding(actions - NO_ACTION)
+
+    def embed_maps(self, cognitive_maps: Tensor) -> Tensor:
+        """What stands in place of [MAP]'s embedding."""
+        return self.map_projection(normalize(cognitive_maps))
+
+    def forward(self, episodes: Sequence[Episode]) -> Outputs:
+        """Score every decision and question of `episodes`, whose features may be on any device."""
+        with nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype):
+            return self._score(episodes, Packing(episodes, self.config, self.layout, self.text))
+
+    def _score(self, episodes: Sequence[Episode], packing: Packing) -> Outputs:
+        device = self.device
+        parts = zip(*(episode.features for episode in episodes), strict=True)
+        fused = self.fusion(Features(*(torch.cat([frames.to(device) for frames in part]) for part in parts)))
+        # Detached, or the entropy term would shrink the features. It comes first because it may restart dead codes.
+        atlas_fit = self.memory.atlas.vq_loss(normalize(fused.detach()))
+
+        frames = self.memory.stamp(fused, packing.steps.to(device))
+        cognitive_maps = self._cognitive_maps(frames, packing.lengths)
+        tokens = packing.tokens(
+            words=self.reasoner.embed(packing.words, device),
+            actions=self.embed_actions(packing.previous_actions.to(device)),
+            views=self.projector(frames),
+            maps=self.embed_maps(cognitive_maps),
+        )
+        hidden = run_tree(
+            self.reasoner, self.layout, tokens, packing.places, packing.rows, packing.read, self.config.tokens_per_pass
+        )
+
+        answer_lengths = [len(answer) for answer in packing.answers]
+        decisions, answers = hidden.split([len(packing.targets), sum(answer_lengths)])
+        at_map = [0, *accumulate(answer_lengths)][:-1]  # [MAP] is the token that predicts an answer's first
+        return Outputs(
+            action_logits=self.action_head(decisions.float()).float(),
+            action_targets=packing.targets.to(device),
+            answer_logits=self.reasoner.logits(answers),
+            answer_targets=torch.tensor(list(chain(*packing.answers)), dtype=torch.long, device=device),
+            answer_lengths=torch.tensor(answer_lengths, dtype=torch.long, device=device),
+            questions=packing.questions,
+            activated_maps=answers[at_map],
+            cognitive_maps=cognitive_maps,
+            frame_embeddings=self.episode_head(fused.mean(1)),
+            episode_lengths=packing.lengths,
+            atlas_fit=atlas_fit,
+        )
+
+    def _cognitive_maps(self, frames: Tensor, lengths: list[int]) -> Tensor:
+        """m_t [F,D] for the frames [F,N,D] of several episodes. Pooling is causal, so padding at the end is unseen."""
+        longest = max(lengths)
+        real = (torch.arange(longest) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0].to(frames.device)
+        padded = frames.new_zeros(len(lengths) * longest, *frames.shape[1:]).index_copy_(0, real, frames)
+        maps, _ = self.memory(padded.unflatten(0, (-1, longest)))
+        return maps.flatten(0, 1).index_select(0, real)

@@ -1,0 +1,143 @@
+"""The latent spatial reasoner: a Transformers causal LM, whole, quantized or with LoRA adapters."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
+
+from lasar.model.attention import IMPLEMENTATION, Attention
+from lasar.model.config import Quantization, ReasonerConfig
+from lasar.model.text import word_tokenizer
+
+
+class Reasoner(nn.Module):
+    """The LM and its tokenizer. Weights that train are fp32, and frozen ones are `dtype` or quantized."""
+
+    def __init__(
+        self,
+        config: ReasonerConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None,
+        trainable: bool,
+    ) -> None:
+        super().__init__()
+        self.dtype = torch.float32 if trainable and not config.lora_rank else dtype
+        self.tokenizer, self.lm = _load(config, self.dtype, device, quantization)
+        self.width: int = self.lm.config.hidden_size
+        self.quantization = _quantization_of(self.lm.config)
+        if set(getattr(self.lm.config, "layer_types", None) or ()) - {"full_attention"}:
+            raise ValueError(f"every layer of the reasoner must be full attention, got {self.lm.config.layer_types}")
+        if trainable and self.quantization and not config.lora_rank:
+            raise ValueError("a quantized reasoner trains only through adapters: set reasoner.lora_rank")
+
+        for module in self.lm.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # bitsandbytes would repack NF4 weights at the first eval call, which breaks saving and training.
+                module.support_avx512bf16_for_cpu = False
+        if config.lora_rank:
+            self._add_adapters(config.lora_rank, torch.float32 if trainable else dtype)
+        if self.quantization and not trainable and not self.lm.config.tie_word_embeddings:
+            # Only big models have two vocabulary tables: 2.2 GB in Qwen2-7B. A step reads neither.
+            self.lm.get_input_embeddings().cpu()
+            self.lm.get_output_embeddings().cpu()
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """Embeddings [B,L,D] at rotary `positions` [B,L] to last hidden states [B,L,D]."""
+        return self.lm.base_model(
+            inputs_embeds=tokens.to(self.dtype), position_ids=positions, use_cache=False, lasar_attention=attention
+        ).last_hidden_state
+
+    def embed(self, ids: Sequence[int], device: torch.device) -> Tensor:
+        table = self.lm.get_input_embeddings()
+        return table(torch.tensor(ids, dtype=torch.long, device=table.weight.device)).to(device)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.lm.get_output_embeddings()
+        return head(hidden.to(head.weight.device)).float()
+
+    def enable_gradient_checkpointing(self) -> None:
+        # Only the non-reentrant kind lets a later pass's gradients reach the trunk's keys inside an earlier one.
+        self.lm.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def merge_adapters(self) -> None:
+        from peft.tuners.lora import LoraLayer
+
+        for name, module in list(self.lm.named_modules()):
+            if isinstance(module, LoraLayer):
+                module.merge()
+                self.lm.set_submodule(name, module.get_base_layer())
+
+    def save_base(self, folder: Path) -> None:
+        """Write the tokenizer and the LM without its adapters, as an ordinary Transformers folder."""
+        weights = self.lm.state_dict()
+        base = {key.replace(".base_layer", ""): value for key, value in weights.items() if not is_adapter(key)}
+        self.lm.save_pretrained(folder, state_dict=base)
+        self.tokenizer.save_pretrained(folder)
+
+    def _add_adapters(self, rank: int, dtype: torch.dtype) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), self.lm)
+        for name, parameter in self.lm.named_parameters():
+            if is_adapter(name):
+                parameter.data = parameter.data.to(dtype)
+
+
+def is_adapter(key: str) -> bool:
+    return ".lora_" in key
+
+
+def _load(
+    config: ReasonerConfig, dtype: torch.dtype, device: torch.device, quantization: Quantization | None
+) -> tuple[PreTrainedTokenizerFast, Any]:
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
+    if config.name is not None:
+        stored = _quantization_of(AutoConfig.from_pretrained(config.name, trust_remote_code=False))
+        if stored and quantization not in (None, stored):
+            raise ValueError(f"{config.name} is stored in {stored}, so it cannot be loaded in {quantization}")
+        if stored or quantization:
+            _require_bitsandbytes()
+            options["device_map"] = {"": device}  # each weight is quantized on its way there
+        if quantization and not stored:
+            options["quantization_config"] = _bitsandbytes(quantization, dtype)
+        lm = AutoModelForCausalLM.from_pretrained(config.name, use_safetensors=True, trust_remote_code=False, **options)
+        return PreTrainedTokenizerFast.from_pretrained(config.name), lm if stored or quantization else lm.to(device)
+
+    assert config.architecture is not None
+    tokenizer = word_tokenizer(config.vocabulary)
+    architecture = AutoConfig.for_model(**{"vocab_size": len(tokenizer), **config.architecture})
+    lm = AutoModelForCausalLM.from_config(architecture, **options)
+    if quantization is None:
+        return tokenizer, lm.to(device)
+    _require_bitsandbytes()
+    options |= {"device_map": {"": device}, "quantization_config": _bitsandbytes(quantization, dtype)}
+    return tokenizer, type(lm).from_pretrained(None, config=architecture, state_dict=lm.state_dict(), **options)
+
+
+def _require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise ModuleNotFoundError("a quantized model needs bitsandbytes: pip install 'lasar-kernels[quant]'")
+
+
+def _bitsandbytes(quantization: Quantization, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if quantization not in get_args(Quantization):
+        raise ValueError(f"quantization must be None, 'int8' or 'nf4', got {quantization!r}")
+    if quantization == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def _quantization_of(config: Any) -> Quantization | None:
+    settings = config.to_dict().get("quantization_config")
+    if settings is None:
+        return None
+    if settings.get("quant_method") != "bitsandbytes":
+        raise ValueError(f"the reasoner is quantized with {settings.get('quant_method')}; only bitsandbytes is handled")
+    return "int8" if settings["load_in_8bit"] else "nf4"

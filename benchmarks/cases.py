@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.problems import atlas, contrastive, pooling
+from benchmarks.problems import atlas, contrastive, modules, pooling
 from benchmarks.problems.problem import Factory, Problem
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -66,13 +66,21 @@ CONTRACT = [
     Usual(atlas.nearest_code, LOOKUP, GPU_ROWS, FORWARD, FORWARD, (2.5, 1, 2, 1)),
     Usual(atlas.vq_loss, LOOKUP, GPU_ROWS, BOTH, BACKWARD, (2, 1.6, 2, 2)),
     Usual(contrastive.hard_negative_info_nce, BANK, {"A": 4096, "M": 32768}, BOTH, BACKWARD, (8, 5, 3, 3)),
+    Usual(modules.memory_step, EPISODE | {"B": 1, "T": 256, "K": 512}, {}, FORWARD, FORWARD, (2, 2, 2, 2)),
     Usual(atlas.read_and_lookup, READ, GPU_ROWS, BOTH, FORWARD, (1.5, 1.5, 1.5, 1.5)),
     Usual(atlas.atlas_attention, READ | {"H": 1}, GPU_ROWS, BOTH, BOTH),
     Usual(atlas.atlas_attention, READ | {"H": 8}, GPU_ROWS, BOTH, BOTH),
     Usual(contrastive.grouped_info_nce, BATCH, {"A": 8192}, BOTH, BOTH),
     Usual(contrastive.info_nce, BATCH, {"A": 8192}, BOTH, BOTH),
 ]
-MODULES: list[Usual] = []
+MODULES = [
+    Usual(modules.attention_pool, EPISODE, {"B": 8}),
+    Usual(modules.atlas_module, READ | {"R": 1024, "H": 8}, {"R": 32768}),
+    Usual(modules.vector_quantizer, READ, GPU_ROWS),
+    Usual(modules.info_nce_module, BATCH | {"A": 512}, {"A": 1024}),
+    Usual(modules.patched_head, {"B": 32, "N": 196, "D": 1152, "H": 16}, {"B": 512}),
+    Usual(modules.sample_hard_negatives, {"A": 512, "M": 4096}, {"A": 4096, "M": 32768}, FORWARD),
+]
 
 # For each problem: its axes, the passes to time, and shapes from one row to ten times the usual size.
 ROWS = [(3001, 257, 1000), (1, 1152, 512), (67, 4096, 512), (125440, 128, 64)]
@@ -112,6 +120,8 @@ def all_cases(on_gpu: bool) -> Iterator[Case]:
             shape = usual.shape | usual.on_gpu if on_gpu else usual.shape
             for backward in usual.passes:
                 for dtype, target in zip(DTYPES, usual.targets[2:] if on_gpu else usual.targets[:2], strict=True):
+                    if usual.builder is modules.sample_hard_negatives and dtype != "fp32":
+                        continue  # It sees only integers.
                     aim = target if backward in usual.targeted else None
                     parity = aim is not None and max(usual.targets) == 1
                     yield Case(tier, usual.builder, shape, dtype, backward, aim, 0.8 if parity else None)

@@ -1,5 +1,6 @@
 """Options, selection and reporting for `pytest benchmarks`."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kernels", action="store_true", help="also profile our call, kernel by kernel")
     add("--save", type=Path, metavar="JSON", help="merge the results into this file")
     add("--shard", type=int, nargs=2, metavar=("I", "N"), help="run every Nth case (used by gpu_check)")
+    add(
+        "--compile-for",
+        type=float,
+        default=math.inf,
+        metavar="SECONDS",
+        help="after that, a shard compiles no baseline",
+    )
     add("--shared", type=Path, metavar="DIR", help="the shards' common folder (used by gpu_check)")
 
 
@@ -65,11 +73,13 @@ def session(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFac
     if option.save:  # Refuse another machine's file before the run, not after it.
         results.save(option.save, {"machine": describe(DEVICE)})
     warm = [_case(item) for item in request.session.items] if option.shard else []
-    with torch._dynamo.config.patch(recompile_limit=64), session.turn(warm):
+    if DEVICE.type == "cuda":  # Graphs cannot capture the default stream, nor a backward pass that has ties to it.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    with torch._dynamo.config.patch(recompile_limit=64), session.turn(warm, option.compile_for):
         yield session
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
     if SESSION not in config.stash:
         return
     session = config.stash[SESSION]

@@ -27,7 +27,8 @@ def _cells(record: Record) -> Iterator[str]:
     yield f"{_number(ours['graph_ms'])} {_number(speedup(record, 'graph_ms'))}x" if "graph_ms" in ours else "-"
     yield "{:.0%} {}".format(*record["roofline"]) if record["roofline"] else "-"
     yield "/".join(f"{row['extra_bytes'] / 1e6:.0f}" for row in (ours, tuned) if row)
-    yield (form or "-") + (" [REFERENCE BACK END]" if record["backend"] == "reference" else "")
+    warnings = {" [reference back end]": record["backend"] == "reference", " [partial]": not record["all_baselines"]}
+    yield (form or "-") + "".join(text for text, applies in warnings.items() if applies)
 
 
 def _details(record: Record) -> Iterator[str]:

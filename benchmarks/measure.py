@@ -28,6 +28,8 @@ class Bench:
             for contender in self._contenders(case, case.build(self.device)):
                 with contextlib.suppress(Exception):
                     contender.build()()
+            if self.profile:  # The profiler's first start takes seconds.
+                kernel_times_us(lambda: torch.ones(1, device=self.device), self.device)
 
     def measure(self, case: Case) -> tuple[Record, Call]:
         """The case's record, and our call. A baseline that cannot run is left out, with the reason."""
@@ -55,17 +57,17 @@ class Bench:
             rows[name]["ms"] = ms
         work = problem.forward + problem.backward if case.backward else problem.forward
         record = {
-            "backend": lasar_kernels.backend_for(problem.inputs[0]),
+            "backend": lasar_kernels.backend_for(torch.empty(0, dtype=DTYPES[case.dtype], device=self.device)),
             **dataclasses.asdict(work),
             "screened": problem.screened,
             "contenders": rows,
         }
         for name in filter(None, ["ours", fastest(record, "ms", "eager", "compiled")]):
             rows[name]["extra_bytes"] = extra_bytes(calls[name], self.device)
-        if self.profile:
-            record["kernels_us"] = kernel_times_us(calls["ours"], self.device)
         if self.device.type == "cuda":
             self._time_graphs(calls, rows, seconds)
+        if self.profile:
+            record["kernels_us"] = kernel_times_us(calls["ours"], self.device)
         return record, calls["ours"]
 
     def _time_graphs(self, calls: dict[str, Call], rows: dict[str, dict[str, Any]], seconds: float) -> None:

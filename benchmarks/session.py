@@ -5,8 +5,10 @@ side and then take turns to measure. They share a folder that holds a lock, the 
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import json
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -28,17 +30,21 @@ class Session:
         self.bench, self.folder = bench, folder
         self.records: dict[str, Record] = {}
         self.ceilings: dict[str, float] = {}
+        self._uncompiled: set[str] = set()
 
     @contextlib.contextmanager
-    def turn(self, warm: Sequence[Case]) -> Iterator[None]:
+    def turn(self, warm: Sequence[Case], compile_seconds: float) -> Iterator[None]:
         """Compile for the cases `warm`, then hold the device once no shard is compiling or measuring."""
+        deadline = time.monotonic() + compile_seconds
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             for case in warm:
+                if time.monotonic() > deadline:
+                    self._uncompiled.add(case.id)
                 with self._blamed(case):
-                    self.bench.warm(case)
-                    torch.cuda.empty_cache()
+                    self._bench_for(case).warm(case)
                 self._path(case).unlink()
+                del self.records[case.id]
             fcntl.flock(lock, fcntl.LOCK_EX)
             shared = self.folder / "ceilings.json"
             if not shared.exists():
@@ -48,10 +54,16 @@ class Session:
 
     def run(self, case: Case) -> tuple[Record, Call]:
         with self._blamed(case):
-            measured, ours = self.bench.measure(case)
+            measured, ours = self._bench_for(case).measure(case)
+        measured["all_baselines"] = case.tier == "dispatch" or {"eager", "compiled"} <= set(self._bench_for(case).kinds)
         times = measured["contenders"]["ours"]
         share = share_of_roofline(measured | {"dtype": case.dtype}, times.get("graph_ms", times["ms"]), self.ceilings)
         return self._write(case, **measured, roofline=share), ours
+
+    def _bench_for(self, case: Case) -> Bench:
+        if case.id in self._uncompiled:
+            return dataclasses.replace(self.bench, kinds=set(self.bench.kinds) - {"compiled"})
+        return self.bench
 
     @contextlib.contextmanager
     def _blamed(self, case: Case) -> Iterator[None]:
@@ -68,6 +80,7 @@ class Session:
     def _check_device(self, case: Case) -> None:
         try:
             torch.rand(1, device=self.bench.device).item()
+            torch.cuda.empty_cache()  # Other shards need the memory.
         except RuntimeError as error:
             self._write(case, error=summary(error))
             raise DeviceLostError(case.id) from error

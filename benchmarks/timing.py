@@ -1,6 +1,5 @@
 """Interleaved timing: wall clock on the CPU, events on CUDA."""
 
-import functools
 import math
 import statistics
 import time
@@ -51,28 +50,21 @@ def interleaved_ms(calls: Mapping[str, Timed], device: torch.device, seconds: fl
     return {name: statistics.median_low(times) for name, times in samples.items()}
 
 
-@functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 def graph_replay(call: Timed) -> Timed:
-    """Capture `call` in a CUDA graph. Raises if it waits for the device."""
-    graph = torch.cuda.CUDAGraph()
+    """Capture `call` in a CUDA graph, on the current stream, which must not be the default one."""
+    # A failed capture can spoil the process, so first make sure that the call never waits for the device.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
-        # A failed capture can spoil the process, so the warm-up on this stream also looks for synchronisation.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            call()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        try:
-            call()
-        finally:
-            graph.capture_end()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        call()
+    finally:
+        graph.capture_end()
     graph.replay()
     return graph.replay
 

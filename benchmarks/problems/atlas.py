@@ -32,20 +32,26 @@ def late_bias(x: Tensor, codes: Tensor) -> Outputs:
     return {"indices": (x @ codes.T - codes.square().sum(-1) / 2).argmax(-1)}
 
 
-def library_quantizer(codes: Tensor, **options: float) -> Form:
-    """vector-quantize-pytorch, with a learned codebook. It defines its loss otherwise, so only indices are compared."""
+def library_quantizer(codes: Tensor, **options: float) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    """vector-quantize-pytorch's module, as a function of the rows and a learned codebook."""
     from vector_quantize_pytorch import VectorQuantize
 
     K, D = codes.shape
     quantizer = VectorQuantize(D, K, learnable_codebook=True, ema_update=False, rotation_trick=False, **options)
     quantizer = quantizer.to(codes.device).train(codes.requires_grad)
 
-    def form(x: Tensor, codes: Tensor) -> Outputs:
+    def quantize(x: Tensor, codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         weights = {"_codebook.embed": codes[None].float()}
-        _, indices, loss = torch.func.functional_call(quantizer, weights, x[None])
-        return {"indices": indices[0], "library loss": loss}
+        quantized, indices, loss = torch.func.functional_call(quantizer, weights, x[None])
+        return quantized[0], indices[0], loss.reshape(())
 
-    return form
+    return quantize
+
+
+def _library_lookup(codes: Tensor, **options: float) -> Form:
+    """The library weighs and defines its losses otherwise, so only the indices are compared."""
+    quantize = library_quantizer(codes, **options)
+    return lambda x, codes: dict(zip(("indices", "library loss"), quantize(x, codes)[1:], strict=True))
 
 
 def nearest_code(make: Factory, R: int, D: int, K: int) -> Problem:
@@ -71,7 +77,7 @@ def nearest_code(make: Factory, R: int, D: int, K: int) -> Problem:
         [argmax, max_with_index],
         [late_bias],
         Work(x.nbytes + codes.nbytes + 8 * R, 2 * R * K * D),
-        peers={**search, "vector-quantize-pytorch": lambda: library_quantizer(codes)},
+        peers={**search, "vector-quantize-pytorch": lambda: _library_lookup(codes)},
         distances=distances_of(x, codes),
         screened=True,
     )
@@ -112,7 +118,7 @@ def vq_loss(make: Factory, R: int, D: int, K: int) -> Problem:
         [embedding, index_select],
         Work(x.nbytes + codes.nbytes + 8 * R, 2 * R * K * D),
         Work(2 * (x.nbytes + codes.nbytes), 4 * R * K * D),
-        peers={"vector-quantize-pytorch": lambda: library_quantizer(codes, codebook_diversity_loss_weight=1.0)},
+        peers={"vector-quantize-pytorch": lambda: _library_lookup(codes, codebook_diversity_loss_weight=1.0)},
         distances=distances_of(x, codes),
     )
 

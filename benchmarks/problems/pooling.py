@@ -38,6 +38,10 @@ def batched_scores(tokens: Tensor, queries: Tensor) -> Outputs:
     return {"pooled": (sums / weights.sum(3, keepdim=True).cumsum(1)).to(tokens.dtype)}
 
 
+EAGER: list[Form] = [running_sums, frame_mixing, batched_scores]
+COMPILED: list[Form] = [running_sums, frame_mixing]
+
+
 def future_mask(tokens: Tensor) -> Tensor:
     """[T,T·N]: True where a token comes after a frame."""
     frames = torch.arange(tokens.shape[1], device=tokens.device)
@@ -64,8 +68,8 @@ def episodic_pool(make: Factory, B: int, T: int, N: int, D: int, H: int) -> Prob
     return Problem(
         (tokens, queries),
         ours,
-        [running_sums, frame_mixing, batched_scores],
-        [running_sums, frame_mixing],
+        EAGER,
+        COMPILED,
         *pooling_work(make.dtype.itemsize, B, T, N, D, H),
         peers={"SDPA, causal mask": masked_sdpa},
     )

@@ -1,0 +1,101 @@
+#include "nearest.h"
+
+namespace lasar::LASAR_ISA {
+namespace {
+
+template <class T>
+double exact_squared_distance(const float* x, const T* code, Index size) {
+  using Wide = Vector<double>;
+  Wide sums{};
+  for_vectors(size, [&](Index i, auto lanes) LASAR_LAMBDA {
+    const Wide difference =
+        __builtin_convertvector(load(x + i, lanes), Wide) - __builtin_convertvector(load(code + i, lanes), Wide);
+    sums += difference * difference;
+  });
+  double total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+  return total;
+}
+
+}  // namespace
+
+// Makes candidates of the codes whose value is not above `limit`.
+void NearestSearch::collect(float limit) {
+  const float* values = values_.row(0);
+  Index* candidates = candidates_;
+  const Index codes = codes_.rows;
+  Index count = 0;
+  for (Index first = 0; first < codes; first += 64) {
+    std::uint64_t passed = 0;
+    const Index size = std::min<Index>(64, codes - first);
+    for (Index k = 0; k < size; k += kLanes)
+      passed |= std::uint64_t{not_above(load(values + first + k), splat(limit))} << k;
+    for (passed &= ~0ull >> (64 - size); passed; passed &= passed - 1)
+      candidates[count++] = first + std::countr_zero(passed);
+  }
+  count_ = count;
+}
+
+void NearestSearch::measure(const Index* candidates, Index count, float* distances) {
+  measured_ += count;
+  with_type(codes_.dtype, [&]<class T>() {
+    const T** rows = reinterpret_cast<const T**>(rows_.data());
+    for (Index i = 0; i < count; ++i) rows[i] = codes_.row<T>(candidates[i]);
+    NoPrefetcher none;
+    compare_tiles<SquaredDistance, 1>(row_.row(0), 0, rows, count, {0, x_.columns}, distances, 0, none);
+  });
+}
+
+// No code whose float32 distance is above this can be as near as one whose distance is `least`.
+float NearestSearch::distance_limit(float least) const {
+  return least * (1 + 2 * row_rounding_bound(x_.columns)) + kUnderflow;
+}
+
+// The second sieve. `values_` holds a floor under each code's key, and `square` is the row's computed squared norm.
+Index NearestSearch::remeasure(Index row, float square) {
+  float* values = values_.row(0);
+  load_row(x_, row, row_.row(0));
+  if (count_ > 4) {
+    // The true key of the likeliest code is a lower ceiling than any from the product, and rules out most others.
+    const auto lower = [&](Index j, Index k) { return values[j] < values[k]; };
+    float distance[4];
+    measure(std::min_element(candidates_.data(), candidates_ + count_, lower), 1, distance);
+    const float ceiling =
+        (distance_limit(distance[0]) - square * (1 - row_rounding_bound(x_.columns)) + kUnderflow) / 2;
+    count_ = std::remove_if(candidates_.data(), candidates_ + count_, [&](Index k) { return values[k] > ceiling; }) -
+             candidates_;
+    if (count_ == 1) return candidates_[0];
+  }
+  measure(candidates_, count_, values);
+  const float limit = distance_limit(-max_in(values, -1, count_));
+  Index kept = 0;
+  for (Index i = 0; i < count_; ++i) {
+    candidates_[kept] = candidates_[i];
+    kept += !(values[i] > limit);
+  }
+  count_ = kept;
+  return settle();
+}
+
+Index NearestSearch::from_distances(Index row, const float* distances) {
+  std::copy_n(distances, codes_.rows, values_.row(0));
+  collect(distance_limit(-max_in(distances, -1, codes_.rows)));
+  load_row(x_, row, row_.row(0));
+  return settle();
+}
+
+// The last sieve.
+Index NearestSearch::settle() {
+  const float* x = row_.row(0);
+  Index nearest = candidates_[0];
+  if (count_ == 1 || std::isnan(dot(x, x, x_.columns))) return nearest;
+  double least = std::numeric_limits<double>::quiet_NaN();
+  for (Index i = 0; i < count_; ++i) {
+    const double distance = with_type(
+        codes_.dtype, [&]<class T>() { return exact_squared_distance(x, codes_.row<T>(candidates_[i]), x_.columns); });
+    if (!std::isnan(distance) && !(distance >= least)) least = distance, nearest = candidates_[i];
+  }
+  return nearest;
+}
+
+}  // namespace lasar::LASAR_ISA

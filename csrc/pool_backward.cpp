@@ -1,0 +1,180 @@
+// The gradient of pooling in one pass over the tokens. For a wave of frames, the recurrence first runs backwards to
+// give each frame its G and C. Then its tokens need nothing from other frames.
+#include "pool.h"
+
+namespace lasar::LASAR_ISA {
+namespace {
+
+// One thread's work on pieces of frames, and its part of the queries' gradient.
+template <class Token>
+class PieceDifferentiator {
+ public:
+  PieceDifferentiator(const Episodes& episodes, const Matrix& queries, const float* scores, const double* log_weights,
+                      Token* grad_tokens)
+      : episodes_(episodes),
+        scores_(scores),
+        log_weights_(log_weights),
+        grad_tokens_(grad_tokens),
+        chunk_(episodes.chunk_tokens()),
+        factors_(2 * episodes.H, episodes.chunk_tokens()),
+        recent_(episodes.H, episodes.D),
+        directions_(2 * episodes.H),
+        total_(episodes.H * episodes.D, 0) {
+    for (Index h = 0; h < episodes.H; ++h) directions_[episodes.H + h] = queries.row(h);
+  }
+
+  // `carried` is the frame's G [H,D] and `baselines` its C [H].
+  void run(Index f, Span tokens, const Matrix& carried, const float* baselines) {
+    const Index H = episodes_.H, N = episodes_.N, D = episodes_.D;
+    Token* grad_frame = grad_tokens_ ? grad_tokens_ + f * N * D : nullptr;
+    for (Index h = 0; h < H; ++h) directions_[h] = carried.row(h);
+    for (Index n = tokens.start; n < tokens.end() && grad_frame && episodes_.mask; ++n)
+      if (!episodes_.mask[f * N + n]) std::memset(grad_frame + n * D, 0, D * sizeof(Token));
+
+    chunk_.for_each(episodes_, f, tokens, [&] {
+      const Index count = chunk_.count;
+      const Token* next = chunk_.end < N ? episodes_.frame(f).row<Token>(chunk_.end)
+                                         : episodes_.frame(std::max<Index>(f - 1, 0)).row<Token>(0);
+      Prefetcher ahead = chunk_.prefetcher(next, D, product_steps(H, count, D) * (grad_frame ? 4 : 2));
+      const Matrix factors = factors_.slice_columns({0, count}), slopes = factors.slice_rows({H, H});
+
+      compare_rows<Dot, float>(carried, chunk_.rows.data(), count, slopes, ahead);
+      for (Index h = 0; h < H; ++h) weigh(f * H + h, baselines[h], factors.row(h), slopes.row(h));
+      combine_rows(slopes, chunk_.rows.data(), D, Into(recent_, recent_chunks_ > 0), ahead);
+      if (++recent_chunks_ == kChunksPerFlush) flush();
+      if (!grad_frame) return;
+      const auto finish = [=, positions = chunk_.positions.data()](Index j, Index d, Floats sum, auto lanes)
+                              LASAR_LAMBDA { store(grad_frame + positions[j] * D + d, sum, lanes); };
+      combine_rows(factors.transposed(), directions_.data(), D, finish, ahead);
+    });
+  }
+
+  const double* grad_queries() {
+    flush();
+    return total_;
+  }
+
+ private:
+  static constexpr int kChunksPerFlush = 128;  // A longer float32 sum would lose digits.
+
+  // Stores the weights w, and turns x·G into ds = w (x·G − C).
+  void weigh(Index frame_head, float baseline, float* weights, float* slopes) const {
+    const float* scores = scores_ + frame_head * episodes_.N;
+    const Index count = chunk_.count, *positions = chunk_.positions;
+    if (positions[count - 1] - positions[0] == count - 1) {
+      scores += positions[0];
+    } else {
+      for (Index j = 0; j < count; ++j) weights[j] = scores[positions[j]];
+      scores = weights;
+    }
+    // L in two parts, since one float32 holds too few of its digits. Where it is −inf, so is every score.
+    const double log_weight = log_weights_[frame_head] == -kInfinity ? 0 : log_weights_[frame_head];
+    const float high = log_weight, low = log_weight - high;
+    for_vectors(count, [&](Index j, auto lanes) LASAR_LAMBDA {
+      const Floats weight = exp(load(scores + j, lanes) - high - low);
+      store(weights + j, weight);
+      store(slopes + j, weight * (load(slopes + j) - baseline));
+    });
+  }
+
+  void flush() {
+    for (Index h = 0; h < episodes_.H && recent_chunks_ > 0; ++h)
+      add_to_doubles(recent_.row(h), total_ + h * episodes_.D, episodes_.D);
+    recent_chunks_ = 0;
+  }
+
+  const Episodes& episodes_;
+  const float* scores_;
+  const double* log_weights_;
+  Token* grad_tokens_;
+  Chunk<Token> chunk_;
+  ScratchMatrix factors_, recent_;    // w above ds; the latest chunks' part of dq
+  Scratch<const float*> directions_;  // the rows of G and of the queries, which the factors weigh
+  Scratch<double> total_;
+  int recent_chunks_ = 0;
+};
+
+}  // namespace
+
+void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Pointer<const float> scores,
+                   Pointer<const double> log_weights, Pointer<const float> pooled, Tensor grad_pooled,
+                   Pointer<const float> last_carried, Pointer<const float> last_baseline, double log_decay,
+                   Pointer<void> grad_tokens, Pointer<float> grad_queries, Pointer<float> first_carried,
+                   Pointer<float> first_baseline, int threads) {
+  const Episodes episodes(tokens, mask, queries.rows);
+  const Index T = episodes.T, H = episodes.H, D = episodes.D;
+  threads = threads_for(episodes.work(), threads);
+  const int team = episodes.team(threads);
+  const Index wave_frames = episodes.wave_frames(team);
+  const ScratchMatrix float_queries = float_copy(queries);
+  const Scratch<float> zeros(D, 0);
+
+  // Runs head `h` back through a wave of episode `b`. Frame t uses row t mod `wave_frames` of each head.
+  const auto recur = [&](Index b, Index h, Span wave, const Matrix& carried, float* baselines, double& baseline) {
+    for (Index t = wave.end() - 1; t >= wave.start; --t) {
+      const Index at = (b * T + t) * H + h, row = t % wave_frames * H + h;
+      const float* later = carried.row((t + 1) % wave_frames * H + h);
+      double kept = 1;
+      if (t + 1 < T) {
+        kept = log_weights[at] == -kInfinity ? 0 : std::exp(log_weights[at] + log_decay - log_weights[at + H]);
+      } else {
+        later = last_carried ? last_carried + (b * H + h) * D : zeros;
+        baseline = last_baseline ? last_baseline[b * H + h] : 0;
+      }
+      baseline = float(kept) * baseline + with_type(grad_pooled.dtype, [&]<class Grad>() {
+                   const Grad* grad = static_cast<const Grad*>(grad_pooled.data) + at * D;
+                   const float* own = pooled + at * D;
+                   return sum_over(D, [&, target = carried.row(row), share = float(kept)](Floats sum, Index d,
+                                                                                          auto lanes) LASAR_LAMBDA {
+                     const Floats g = load(grad + d, lanes);
+                     store(target + d, fma(share, load(later + d, lanes), g));
+                     return fma(g, load(own + d, lanes), sum);
+                   });
+                 });
+      baselines[row] = baseline;
+    }
+  };
+
+  with_type(tokens.dtype, [&]<class Token>() {
+    // Work is dealt out in advance, so that the queries' gradient is summed in the same order on every run.
+    std::vector<std::optional<PieceDifferentiator<Token>>> workers(threads);
+    parallel_for(threads / team, threads, [&](Index group) {
+      const Span own_episodes = share(episodes.B, group, threads / team);
+      const ScratchMatrix carried(wave_frames * H, D);
+      const Scratch<float> baselines(wave_frames * H);
+      const Scratch<double> running_baselines(H);
+      for (Index b = own_episodes.end() - 1; b >= own_episodes.start; --b) {
+        for (Index first = (T - 1) / wave_frames * wave_frames; first >= 0; first -= wave_frames) {
+          const Span wave = span_at(first, wave_frames, T);
+          parallel_spans(H, 16 * wave.size * (D + 64), team, [&](Span heads) {
+            for (Index h = heads.start; h < heads.end(); ++h)
+              recur(b, h, wave, carried, baselines, running_baselines[h]);
+          });
+          const Index pieces = episodes.pieces_per_frame(wave.size, team);
+          parallel_for(team, team, [&](Index member) {
+            auto& worker = workers[group + member];
+            if (!worker)
+              worker.emplace(episodes, float_queries, scores, log_weights, static_cast<Token*>(grad_tokens.data));
+            const Span own = share(wave.size * pieces, member, team);
+            for (Index slot = own.end() - 1; slot >= own.start; --slot) {
+              const Index t = slot / pieces;
+              worker->run(b * T + first + t, share(episodes.N, slot % pieces, pieces), carried.slice_rows({t * H, H}),
+                          baselines + t * H);
+            }
+          });
+        }
+        for (Index h = 0; h < H && first_carried; ++h) {
+          std::copy_n(carried.row(h), D, first_carried + (b * H + h) * D);
+          first_baseline[b * H + h] = baselines[h];
+        }
+      }
+    });
+
+    const Scratch<double> total(H * D, 0);
+    for (auto& worker : workers)
+      if (worker) add_to_doubles(worker->grad_queries(), total, H * D);
+    std::copy_n(total.data(), H * D, grad_queries.data);
+  });
+}
+
+}  // namespace lasar::LASAR_ISA

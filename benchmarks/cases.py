@@ -1,7 +1,7 @@
 """Which problems run, at which shapes, and the speed-up that each aims for."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ class Case:
     """The speed-up over tuned PyTorch to reach."""
     or_roofline: float | None = None
     """A share of the roofline that also meets the target."""
+    and_roofline: float | None = None
+    """A share of the roofline to reach as well."""
 
     @property
     def op(self) -> str:
@@ -114,17 +116,26 @@ SWEEP: list[tuple[Builder, str, tuple[bool, ...], list[tuple[int, ...]]]] = [
 TINY = {"B": 1, "T": 1, "N": 2, "D": 16, "H": 1, "R": 2, "K": 2, "A": 2, "M": 2, "n": 1}
 
 
+def _usual_cases(tier: str, usual: Usual, on_gpu: bool) -> Iterator[Case]:
+    shape = usual.shape | usual.on_gpu if on_gpu else usual.shape
+    targets = usual.targets[2:] if on_gpu else usual.targets[:2]
+    for backward in usual.passes:
+        for dtype, target in zip(DTYPES, targets, strict=True):
+            case = Case(tier, usual.builder, shape, dtype, backward)
+            if backward in usual.targeted:
+                streams = on_gpu and usual.builder is pooling.episodic_pool and not backward
+                dense = max(usual.targets) == 1
+                yield replace(
+                    case, target=target, or_roofline=0.8 if dense else None, and_roofline=0.7 if streams else None
+                )
+            elif dtype == "fp32" or usual.builder is not modules.sample_hard_negatives:  # That sees only integers.
+                yield case
+
+
 def all_cases(on_gpu: bool) -> Iterator[Case]:
     for tier, table in (("contract", CONTRACT), ("modules", MODULES)):
         for usual in table:
-            shape = usual.shape | usual.on_gpu if on_gpu else usual.shape
-            for backward in usual.passes:
-                for dtype, target in zip(DTYPES, usual.targets[2:] if on_gpu else usual.targets[:2], strict=True):
-                    if usual.builder is modules.sample_hard_negatives and dtype != "fp32":
-                        continue  # It sees only integers.
-                    aim = target if backward in usual.targeted else None
-                    parity = aim is not None and max(usual.targets) == 1
-                    yield Case(tier, usual.builder, shape, dtype, backward, aim, 0.8 if parity else None)
+            yield from _usual_cases(tier, usual, on_gpu)
     for builder, axes, passes, shapes in SWEEP:
         for backward in FORWARD if builder is atlas.nearest_code else BOTH:
             yield Case("dispatch", builder, {axis: TINY[axis] for axis in axes}, "fp32", backward)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from benchmarks.results import Record, fastest, faults, speedup
+from benchmarks.results import Record, fastest, faults, number, speedup
 
 HEADER = "case | ours ms | tuned ms | ratio (target) | graph ms, ratio | roofline | extra MB ours/tuned | tuned form"
 
@@ -21,10 +21,10 @@ def case_lines(cases: Mapping[str, Record], *, details: bool = False) -> Iterato
 def _cells(record: Record) -> Iterator[str]:
     ours, form = record["contenders"]["ours"], fastest(record, "ms", "eager", "compiled")
     tuned = record["contenders"].get(form, {})
-    yield _number(ours["ms"])
-    yield _number(tuned.get("ms"))
-    yield f"{_number(speedup(record))}x" + (f" ({record['target']:g})" if record["target"] else "")
-    yield f"{_number(ours['graph_ms'])} {_number(speedup(record, 'graph_ms'))}x" if "graph_ms" in ours else "-"
+    yield number(ours["ms"])
+    yield number(tuned.get("ms"))
+    yield f"{number(speedup(record))}x" + (f" ({record['target']:g})" if record["target"] else "")
+    yield f"{number(ours['graph_ms'])} {number(speedup(record, 'graph_ms'))}x" if "graph_ms" in ours else "-"
     yield "{:.0%} {}".format(*record["roofline"]) if record["roofline"] else "-"
     yield "/".join(f"{row['extra_bytes'] / 1e6:.0f}" for row in (ours, tuned) if row)
     warnings = {" [reference back end]": record["backend"] == "reference", " [partial]": not record["all_baselines"]}
@@ -33,11 +33,7 @@ def _cells(record: Record) -> Iterator[str]:
 
 def _details(record: Record) -> Iterator[str]:
     for name, row in record["contenders"].items():
-        facts = [f"{_number(row[clock])} {clock}" for clock in ("ms", "graph_ms") if clock in row]
+        facts = [f"{number(row[clock])} {clock}" for clock in ("ms", "graph_ms") if clock in row]
         facts += [f"{reason}: {row[reason]}" for reason in ("skipped", "no_graph") if reason in row]
         yield f"    {name}: {', '.join(facts)}"
     yield from (f"    {us:9.1f} us  {kernel}" for kernel, us in record.get("kernels_us", {}).items())
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if value >= 1000 else f"{value:.3g}"

@@ -26,6 +26,8 @@ class Contender(NamedTuple):
 def contenders(problem: Problem, kinds: Collection[str], *, most_compiled: int, dynamic: bool) -> list[Contender]:
     """Ours comes first. When inputs require gradients, a call includes the backward pass."""
     eager, compiled, peers = problem.eager, problem.compiled[:most_compiled], problem.peers
+    if problem.inputs[0].is_cpu:
+        eager = eager + problem.convolved
     if _emulates_bfloat16(problem.inputs[0]):
         eager, compiled, peers = [_widened(form) for form in eager], [_widened(form) for form in compiled], {}
     compile_form = functools.partial(torch.compile, dynamic=dynamic, fullgraph=True)

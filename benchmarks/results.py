@@ -31,6 +31,15 @@ def faults(record: Record) -> list[str]:
     return [f"{name}: {row['disagrees']}" for name, row in record["contenders"].items() if "disagrees" in row]
 
 
+def label(record: Record) -> str:
+    heads = f", H={record['shape']['H']}" if record["op"] == "atlas_attention" else ""
+    return record["op"] + heads + (" + backward" if record["backward"] else "")
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if value >= 999.5 else f"{value:.3g}"
+
+
 def load(path: Path) -> Record:
     results = json.loads(path.read_text())
     if not isinstance(results, dict) or results.get("format") != FORMAT:

@@ -86,7 +86,7 @@ class Session:
             raise DeviceLostError(case.id) from error
 
     def _write(self, case: Case, **fields: object) -> Record:
-        names = ("tier", "op", "shape", "dtype", "backward", "target", "or_roofline")
+        names = ("tier", "op", "shape", "dtype", "backward", "target", "or_roofline", "and_roofline")
         self.records[case.id] = {name: getattr(case, name) for name in names} | fields
         self._path(case).write_text(json.dumps(self.records[case.id]))
         return self.records[case.id]

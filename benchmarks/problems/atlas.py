@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lasar_kernels
+from benchmarks.problems.convolution import by_convolution, linear
 from benchmarks.problems.problem import Factory, Form, Outputs, Problem, Work
 
 
@@ -17,7 +18,7 @@ def distances_of(x: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]:
 
 def closeness(x: Tensor, codes: Tensor, scale: float = 1.0) -> Tensor:
     """−scale · ‖x − e‖², up to a constant for each row, in one product."""
-    return torch.addmm(codes.square().sum(-1), x, codes.T, beta=-scale, alpha=2 * scale)
+    return F.linear(x, codes * (2 * scale), codes.square().sum(-1) * -scale)
 
 
 def argmax(x: Tensor, codes: Tensor) -> Outputs:
@@ -29,7 +30,7 @@ def max_with_index(x: Tensor, codes: Tensor) -> Outputs:
 
 
 def late_bias(x: Tensor, codes: Tensor) -> Outputs:
-    return {"indices": (x @ codes.T - codes.square().sum(-1) / 2).argmax(-1)}
+    return {"indices": (F.linear(x, codes) - codes.square().sum(-1) / 2).argmax(-1)}
 
 
 def library_quantizer(codes: Tensor, **options: float) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
@@ -77,6 +78,7 @@ def nearest_code(make: Factory, R: int, D: int, K: int) -> Problem:
         [argmax, max_with_index],
         [late_bias],
         Work(x.nbytes + codes.nbytes + 8 * R, 2 * R * K * D),
+        convolved=[by_convolution(max_with_index)],
         peers={**search, "vector-quantize-pytorch": lambda: _library_lookup(codes)},
         distances=distances_of(x, codes),
         screened=True,
@@ -118,6 +120,7 @@ def vq_loss(make: Factory, R: int, D: int, K: int) -> Problem:
         [embedding, index_select],
         Work(x.nbytes + codes.nbytes + 8 * R, 2 * R * K * D),
         Work(2 * (x.nbytes + codes.nbytes), 4 * R * K * D),
+        convolved=[by_convolution(index_select)],
         peers={"vector-quantize-pytorch": lambda: _library_lookup(codes, codebook_diversity_loss_weight=1.0)},
         distances=distances_of(x, codes),
     )
@@ -137,6 +140,14 @@ def matmul(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Outputs:
     return {"output": ((q @ k.mT).softmax(-1) @ v)[0].transpose(0, 1).flatten(1)}
 
 
+def grouped_convolution(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Outputs:
+    """Each head is a group of channels."""
+    K, D = keys.shape
+    filters = (keys * (D // heads) ** -0.5).view(K, heads, -1).transpose(0, 1).flatten(0, 1)
+    weights = linear(query, filters, groups=heads).view(-1, heads, K).softmax(-1)
+    return {"output": linear(weights.flatten(1), values.T, groups=heads)}
+
+
 def attention_work(size: int, R: int, D: int, K: int) -> tuple[Work, Work]:
     return Work(2 * (R + K) * D * size, 4 * R * K * D), Work((3 * R + 4 * K) * D * size, 8 * R * K * D)
 
@@ -152,6 +163,7 @@ def atlas_attention(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
         [with_options(sdpa, heads=H), with_options(matmul, heads=H)],
         [with_options(matmul, heads=H)],
         *attention_work(make.dtype.itemsize, R, D, K),
+        convolved=[with_options(grouped_convolution, heads=H)],
         peers={"SDPA": lambda: with_options(sdpa, heads=H)},
     )
 
@@ -159,9 +171,9 @@ def atlas_attention(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
 def shared_scores(query: Tensor, codes: Tensor) -> Outputs:
     """One product serves both the attention and the lookup."""
     scale = query.shape[1] ** -0.5
-    scores = query @ (codes * scale).T
+    scores = F.linear(query, codes * scale)
     indices = (scores.detach() - codes.detach().square().sum(-1) * (scale / 2)).max(-1).indices
-    return {"output": scores.softmax(-1) @ codes, "indices": indices}
+    return {"output": F.linear(scores.softmax(-1), codes.T), "indices": indices}
 
 
 def sdpa_then_lookup(query: Tensor, codes: Tensor) -> Outputs:
@@ -181,6 +193,7 @@ def read_and_lookup(make: Factory, R: int, D: int, K: int) -> Problem:
         [shared_scores],
         [shared_scores],
         *attention_work(make.dtype.itemsize, R, D, K),
+        convolved=[by_convolution(shared_scores)],
         peers={"SDPA, then a lookup": lambda: sdpa_then_lookup},
         distances=distances_of(query, codes),
     )

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lasar_kernels
+from benchmarks.problems.convolution import by_convolution
 from benchmarks.problems.problem import Factory, Form, Outputs, Problem, Work
 
 TEMPERATURE = 0.07
@@ -30,7 +31,7 @@ def _from_dots(dots: Tensor, anchors: Tensor, bank: Tensor, candidates: Tensor) 
 
 
 def dense(anchors: Tensor, bank: Tensor, candidates: Tensor) -> Outputs:
-    return _from_dots((anchors @ bank.T).gather(1, candidates), anchors, bank, candidates)
+    return _from_dots(F.linear(anchors, bank).gather(1, candidates), anchors, bank, candidates)
 
 
 def gather_bmm(anchors: Tensor, bank: Tensor, candidates: Tensor) -> Outputs:
@@ -66,6 +67,7 @@ def hard_negative_info_nce(make: Factory, A: int, M: int, D: int, n: int) -> Pro
         [gather_sum, dense],
         Work(read, product),
         Work(read + anchors.nbytes + bank.nbytes, 2 * product),
+        convolved=[by_convolution(dense)],
         peers={"info-nce-pytorch": library},
     )
 
@@ -74,7 +76,7 @@ def _similarities(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rows of length 1/√temperature, their logits, and where the diagonal is."""
     unit = _unit(features, TEMPERATURE**-0.5)
     own = torch.arange(features.shape[0], device=features.device)
-    return unit, (unit @ unit.T).float(), own[:, None] == own
+    return unit, F.linear(unit, unit).float(), own[:, None] == own
 
 
 def _mean_over_paired(losses: Tensor, counts: Tensor) -> Outputs:
@@ -116,12 +118,13 @@ def grouped_info_nce(make: Factory, A: int, D: int) -> Problem:
         [positive_mask],
         Work(features.nbytes, A * A * D),
         Work(2 * features.nbytes, 2 * A * A * D),
+        convolved=[by_convolution(group_sums)],
         peers={"pytorch-metric-learning": library},
     )
 
 
 def cross_entropy(query: Tensor, keys: Tensor) -> Outputs:
-    logits = _unit(query, 1 / TEMPERATURE) @ _unit(keys).T
+    logits = F.linear(_unit(query, 1 / TEMPERATURE), _unit(keys))
     return {"loss": F.cross_entropy(logits, torch.arange(query.shape[0], device=query.device))}
 
 
@@ -140,5 +143,6 @@ def info_nce(make: Factory, A: int, D: int) -> Problem:
         [cross_entropy],
         Work(2 * query.nbytes, 2 * A * A * D),
         Work(4 * query.nbytes, 4 * A * A * D),
+        convolved=[by_convolution(cross_entropy)],
         peers={"info-nce-pytorch": library},
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import lasar_kernels
 from benchmarks.problems import atlas, contrastive, pooling
+from benchmarks.problems.convolution import by_convolution
 from benchmarks.problems.problem import Factory, Form, Outputs, Problem, Work
 from lasar_kernels import nn
 from lasar_kernels.nn.projections import Projections
@@ -99,6 +100,7 @@ def attention_pool(make: Factory, B: int, T: int, N: int, D: int, H: int) -> Pro
         [around(form) for form in pooling.COMPILED],
         forward,
         backward,
+        convolved=[by_convolution(around(pooling.frame_mixing))],
         peers={"nn.MultiheadAttention, causal mask": causal_attention},
     )
 
@@ -127,6 +129,7 @@ def atlas_module(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
         [around(atlas.sdpa)],
         forward,
         backward,
+        convolved=[by_convolution(around(atlas.grouped_convolution)), by_convolution(around(atlas.matmul))],
         peers={"nn.MultiheadAttention": library},
     )
 
@@ -182,6 +185,7 @@ def memory_step(make: Factory, B: int, T: int, N: int, D: int, K: int, H: int) -
         forms,
         forms,
         sum((forward for forward, _ in parts), Work(0, 0)),
+        convolved=[by_convolution(forms[0])],
         peers={"two nn.MultiheadAttention over the history": over_history},
     )
 
@@ -211,6 +215,7 @@ def vector_quantizer(make: Factory, R: int, D: int, K: int) -> Problem:
         [straight_through],
         Work(2 * x.nbytes, 2 * R * K * D),
         Work(3 * x.nbytes, 0),
+        convolved=[by_convolution(straight_through)],
         peers={"vector-quantize-pytorch": library},
         distances=atlas.distances_of(x, module.codes),
         screened=True,
@@ -249,6 +254,7 @@ def patched_head(make: Factory, B: int, N: int, D: int, H: int) -> Problem:
         [folded],
         forward,
         backward,
+        convolved=[by_convolution(folded)],
         peers={"timm, unpatched": lambda: lambda tokens, *_: {"output": head(tokens)}},
     )
 

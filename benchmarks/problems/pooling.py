@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lasar_kernels
+from benchmarks.problems.convolution import by_convolution
 from benchmarks.problems.problem import Factory, Form, Outputs, Problem, Work
 
 
@@ -39,7 +40,7 @@ def batched_scores(tokens: Tensor, queries: Tensor) -> Outputs:
 
 
 EAGER: list[Form] = [running_sums, frame_mixing, batched_scores]
-COMPILED: list[Form] = [running_sums, frame_mixing]
+COMPILED: list[Form] = [frame_mixing, running_sums]
 
 
 def future_mask(tokens: Tensor) -> Tensor:
@@ -71,5 +72,6 @@ def episodic_pool(make: Factory, B: int, T: int, N: int, D: int, H: int) -> Prob
         EAGER,
         COMPILED,
         *pooling_work(make.dtype.itemsize, B, T, N, D, H),
+        convolved=[by_convolution(frame_mixing)],
         peers={"SDPA, causal mask": masked_sdpa},
     )

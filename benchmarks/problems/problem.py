@@ -33,6 +33,8 @@ class Problem:
     """The forms that gain from `torch.compile`, the best on a CPU first."""
     forward: Work
     backward: Work = Work(0, 0)
+    convolved: list[Form] = field(default_factory=list)
+    """Further eager forms for the CPU: see convolution.py."""
     peers: dict[str, Callable[[], Form]] = field(default_factory=dict)
     """What users run today, by name. Each is built on demand, as it may not be installed."""
     distances: Callable[[Tensor], Tensor] | None = None

@@ -75,7 +75,7 @@ def load_model(
     quantization: Quantization | None = None,
     trainable: bool = False,
 ) -> Lasar:
-    """Read a checkpoint. For inference, adapters are merged into a reasoner that is not quantized."""
+    """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
     config = load_config(path)
     for part in (WEIGHTS, REASONER):
         if not Path(path, part).exists():
@@ -99,11 +99,7 @@ def load_model(
                 part.get_parameter(key).detach().copy_(value)
         else:
             part.load_state_dict(own)
-
-    if config.reasoner.lora_rank and not trainable and not model.reasoner.quantization:
-        model.reasoner.merge_adapters()
-        model.config = replace(config, reasoner=replace(config.reasoner, lora_rank=0))
-    return model
+    return model if trainable else model.prepare_for_inference()
 
 
 def _own_weights(model: Lasar) -> dict[str, Tensor]:

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from PIL.Image import Resampling
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForDepthEstimation, ImageProcessingMixin
+from transformers.initialization import no_init_weights
 
 from lasar.model.config import EncoderConfig, Grid, Preprocessing
+from lasar.model.pretrained import read_pretrained
 from lasar.model.tiny_encoder import TinyEncoder
 from lasar.model.vggt import VGGT_1B, VGGT_PREPROCESSING, VggtBackbone
 
@@ -61,6 +63,42 @@ class Encoder(nn.Module):
         features = F.adaptive_avg_pool2d(self.backbone(self.preprocess(frames)), self.grid)
         return features.flatten(2).transpose(1, 2).contiguous()
 
+    def compress(self) -> None:
+        """Hold the linear layers' weights in 8 bits. They pass through the host, to leave no holes in GPU memory."""
+        device = self.mean.device
+        for name in [name for name, layer in self.named_modules() if type(layer) is nn.Linear]:
+            self.set_submodule(name, CompressedLinear(self.get_submodule(name)).cpu())
+        self.cpu()
+        torch.cuda.empty_cache()
+        self.to(device)
+
+
+class CompressedLinear(nn.Module):
+    """A frozen linear layer whose weights rest in int8, with one scale a row. Its `state_dict` is a plain layer's.
+
+    bitsandbytes' int8 layer waits for the GPU, which rules out a CUDA graph, and its NF4 is far coarser than this.
+    """
+
+    levels: Tensor
+    scale: Tensor
+
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        weight = linear.weight.detach()
+        # A row's extreme maps exactly to -128, so compressing saved weights a second time changes nothing.
+        scale = weight.gather(1, weight.abs().argmax(1, keepdim=True)) / -128
+        levels = (weight.float() / scale).nan_to_num().round().clamp(-128, 127).to(torch.int8)
+        self.register_buffer("levels", levels, persistent=False)
+        self.register_buffer("scale", scale, persistent=False)
+        self.bias = linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.levels * self.scale, self.bias)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = self.levels.cpu() * self.scale.cpu()
+
 
 def _random(config: EncoderConfig) -> Any:
     assert config.architecture is not None
@@ -79,15 +117,19 @@ def _pretrained(config: EncoderConfig, dtype: torch.dtype) -> tuple[Any, Encoder
     whole = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
     if whole.model_type == "depth_anything":
         # Its geometry lies in a fine-tuned DINOv2; the head only decodes that into one channel.
-        depth = AutoModelForDepthEstimation.from_pretrained(config.name, dtype=dtype, use_safetensors=True)
-        model = AutoModel.from_config(whole.backbone_config)
-        model.load_state_dict(depth.backbone.state_dict())
+        source = read_pretrained(AutoModelForDepthEstimation, config.name, dtype=dtype).backbone
     else:
-        model = AutoModel.from_pretrained(config.name, dtype=dtype, use_safetensors=True)
-        model = getattr(model, "vision_model", model)
-    architecture = model.config.to_diff_dict() | {"model_type": model.config.model_type}
+        source = read_pretrained(AutoModel, config.name, dtype=dtype)
+        source = getattr(source, "vision_model", source)
+    # SigLIP's pooling head is left out, since only patch tokens are read.
+    architecture = source.config.to_diff_dict() | {"model_type": source.config.model_type, "vision_use_head": False}
     preprocessing = config.preprocessing or _published_preprocessing(config.name)
-    return VisionTransformer(model), replace(config, name=None, architecture=architecture, preprocessing=preprocessing)
+    described = replace(config, name=None, architecture=architecture, preprocessing=preprocessing)
+    with no_init_weights():
+        backbone = _random(described)
+    weights = source.state_dict()
+    backbone.model.load_state_dict({key: weights[key] for key in backbone.model.state_dict()})
+    return backbone, described
 
 
 def _published_preprocessing(name: str) -> Preprocessing:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Self
 
@@ -95,6 +95,16 @@ class Lasar(nn.Module):
         super().train(mode)
         self.semantic.eval()
         self.geometric.eval()
+        return self
+
+    def prepare_for_inference(self) -> Self:
+        """Once the weights are final: compress a quantized model's encoders, or merge any other's adapters."""
+        if self.reasoner.quantization:
+            self.semantic.compress()
+            self.geometric.compress()
+        else:
+            self.reasoner.merge_adapters()
+            self.config = replace(self.config, reasoner=replace(self.config.reasoner, lora_rank=0))
         return self
 
     @torch.no_grad()

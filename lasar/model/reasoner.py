@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
+from lasar.model.pretrained import read_pretrained
 from lasar.model.text import word_tokenizer
 
 
@@ -65,19 +66,25 @@ class Reasoner(nn.Module):
         self.lm.gradient_checkpointing_enable({"use_reentrant": False})
 
     def merge_adapters(self) -> None:
-        from peft.tuners.lora import LoraLayer
-
-        for name, module in list(self.lm.named_modules()):
-            if isinstance(module, LoraLayer):
-                module.merge()
-                self.lm.set_submodule(name, module.get_base_layer())
+        for layer in self._remove_adapters().values():
+            layer.merge()
 
     def save_base(self, folder: Path) -> None:
         """Write the tokenizer and the LM without its adapters, as an ordinary Transformers folder."""
-        weights = self.lm.state_dict()
-        base = {key.replace(".base_layer", ""): value for key, value in weights.items() if not is_adapter(key)}
-        self.lm.save_pretrained(folder, state_dict=base)
+        adapted = self._remove_adapters()
+        try:
+            self.lm.save_pretrained(folder)
+        finally:
+            for name, layer in adapted.items():
+                self.lm.set_submodule(name, layer)
         self.tokenizer.save_pretrained(folder)
+
+    def _remove_adapters(self) -> dict[str, Any]:
+        """Put the plain layers back, and return the adapted ones that wrapped them."""
+        adapted = {name: layer for name, layer in self.lm.named_modules() if hasattr(layer, "base_layer")}
+        for name, layer in adapted.items():
+            self.lm.set_submodule(name, layer.base_layer)
+        return adapted
 
     def _add_adapters(self, rank: int, dtype: torch.dtype) -> None:
         from peft import LoraConfig, inject_adapter_in_model
@@ -105,7 +112,7 @@ def _load(
             options["device_map"] = {"": device}  # each weight is quantized on its way there
         if quantization and not stored:
             options["quantization_config"] = _bitsandbytes(quantization, dtype)
-        lm = AutoModelForCausalLM.from_pretrained(config.name, use_safetensors=True, trust_remote_code=False, **options)
+        lm = read_pretrained(AutoModelForCausalLM, config.name, **options)
         return PreTrainedTokenizerFast.from_pretrained(config.name), lm if stored or quantization else lm.to(device)
 
     assert config.architecture is not None

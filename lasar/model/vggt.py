@@ -68,7 +68,7 @@ class VggtBackbone(nn.Module):
         cell = torch.arange(rows * columns, device=tokens.device)
         coordinates = torch.stack([cell // columns, cell % columns], dim=1) + 1  # 0 is for the special tokens
         coordinates = nn.functional.pad(coordinates, (0, 0, vggt.patch_start_idx, 0))
-        frequencies = vggt.rope.base_frequency ** -(torch.arange(quarter, device=tokens.device) / quarter)
+        frequencies = torch.logspace(0, 1 / quarter - 1, quarter, base=vggt.rope.base_frequency, device=tokens.device)
         angles = coordinates[..., None] * frequencies
         angles = torch.stack([-angles, angles], dim=2)
         return angles.cos().to(tokens.dtype), angles.sin().to(tokens.dtype)

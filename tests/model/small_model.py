@@ -1,11 +1,9 @@
 """A model whose limits a dozen steps overrun, and random episodes for it."""
 
-from dataclasses import replace
-
 import torch
 
 from lasar import Embodiment
-from lasar.model import NO_ACTION, Episode, Lasar, Question, Stream, tiny
+from lasar.model import NO_ACTION, Episode, Lasar, ModelConfig, Question, Stream
 from lasar.model.config import EncoderConfig, LossConfig, Preprocessing, ReasonerConfig
 
 VOCABULARY = ("go to the kitchen and stop", "which room is this? what colour was the sofa?", "living red dark blue")
@@ -29,6 +27,8 @@ def small_config(lora_rank=0, reasoner=None, **changes):
         "geometric": encoder,
         "reasoner": ReasonerConfig(None, architecture | (reasoner or {}), VOCABULARY, lora_rank),
         "loss": LossConfig(queue_size=16),
+        "embodiment": Embodiment(image_height=SIDE, image_width=SIDE),
+        "dtype": "float32",
         "heads": 2,
         "atlas_codes": 8,
         "feature_grid": (4, 4),
@@ -40,7 +40,7 @@ def small_config(lora_rank=0, reasoner=None, **changes):
         "max_instruction_tokens": 12,
         "max_answer_tokens": 4,
     }
-    return replace(tiny(VOCABULARY, Embodiment(image_height=SIDE, image_width=SIDE)), **settings | changes)
+    return ModelConfig(**settings | changes)
 
 
 def small_model(config=None, **options):

@@ -1,0 +1,128 @@
+import json
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from small_model import random_episode, small_config, small_model, streamed_logits
+from torch.testing import assert_close
+
+from lasar import Agent
+from lasar.model import PAPER, ModelConfig, Objective, checkpoint, load_model, save_model
+
+
+def train_briefly(model, steps=3):
+    objective, optimizer = Objective(model.train()), torch.optim.Adam(model.parameters(), 1e-3)
+    episodes, losses = [random_episode(model, 4, seed) for seed in range(2)], []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        total, terms, _ = objective(model(episodes))
+        total.backward()
+        optimizer.step()
+        losses.append(terms["action"].item())
+    assert losses[-1] < losses[0]
+    return model
+
+
+@pytest.fixture
+def saved(tmp_path):
+    save_model(small_model(), tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_moved_checkpoint_gives_the_same_model(tmp_path, lora_rank, tied):
+    model = train_briefly(small_model(small_config(lora_rank, {"tie_word_embeddings": tied})))
+    save_model(model, tmp_path / "first")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert {file.suffix for file in moved.rglob("*.*")} == {".json", ".safetensors"}
+
+    resumed = load_model(moved, trainable=True)
+    assert_close(resumed.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert [value.requires_grad for value in resumed.parameters()] == [v.requires_grad for v in model.parameters()]
+    assert resumed.text.question("Which room, <end>?", ["a"]) == model.text.question("Which room, <end>?", ["a"])
+    assert Agent.from_pretrained(moved, "cpu").embodiment == model.config.embodiment
+    save_model(load_model(moved), tmp_path / "again")  # adapters are merged by now, and must not count twice
+    assert_close(streamed_logits(load_model(tmp_path / "again")), streamed_logits(model))
+
+
+def test_lora_trains_adapters_and_leaves_the_reasoner_frozen():
+    model = small_model(small_config(4, dtype="bfloat16"))
+    before = {key: value.clone() for key, value in model.reasoner.state_dict().items()}
+    changed = {key for key, value in train_briefly(model).reasoner.state_dict().items() if (value != before[key]).any()}
+    assert changed == {key for key in before if ".lora_" in key} != set()
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("nf4", 0.4)])
+def test_quantized_act_then_save_then_reload(saved, tmp_path, quantization, tolerance):
+    model = load_model(saved, quantization=quantization)
+    assert model.reasoner.lm.model.layers[0].mlp.up_proj.weight.element_size() == 1
+    logits, exact = streamed_logits(model), streamed_logits(load_model(saved))
+    assert 0 < (logits - exact).norm() / exact.norm() < tolerance
+
+    save_model(model, tmp_path / "exported")
+    assert torch.equal(streamed_logits(model), logits)
+    assert torch.equal(streamed_logits(load_model(tmp_path / "exported")), logits)
+    with pytest.raises(ValueError, match=f"stored in {quantization}"):
+        load_model(tmp_path / "exported", quantization="nf4" if quantization == "int8" else "int8")
+
+
+def test_qlora_trains_after_acting_and_reloads(tmp_path):
+    model = small_model(small_config(4), quantization="nf4")
+    model.reasoner.enable_gradient_checkpointing()
+    streamed_logits(model)
+    save_model(train_briefly(model), tmp_path / "qlora")
+    assert_close(streamed_logits(load_model(tmp_path / "qlora")), streamed_logits(model))
+    with pytest.raises(ValueError, match="lora_rank"):
+        small_model(quantization="nf4")
+
+
+def test_saving_never_overwrites_and_a_failure_leaves_nothing(saved, tmp_path, monkeypatch):
+    with pytest.raises(FileExistsError):
+        save_model(small_model(), saved)
+
+    def disk_full(*_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(checkpoint, "save_file", disk_full)
+    with pytest.raises(OSError, match="no space"):
+        save_model(small_model(), tmp_path / "second")
+    assert list(tmp_path.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "format 2 .* upgrade"),
+        ('"trunk_steps"', '"trunk_step"', "unknown key config.trunk_step"),
+        ('"trunk_steps": 5', '"trunk_steps": "5"', "config.trunk_steps must be int"),
+        ('"trunk_steps": 5', '"trunk_steps": 0', "trunk_steps must be positive"),
+        ('"qa_weight": 1.0', '"qa_weight": NaN', "config.loss.qa_weight must be float"),
+        ('"atlas_codes": 8', '"atlas_codes": 9', "do not fit .* memory.atlas"),
+        ("}\n", "", r"cannot read .*lasar\.json"),
+    ],
+)
+def test_an_edited_checkpoint_is_refused_by_name(saved, old, new, message):
+    file = saved / "lasar.json"
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        load_model(saved)
+
+
+@pytest.mark.parametrize("name", ["lasar.safetensors", "reasoner/model.safetensors"])
+def test_cut_weights_are_refused(saved, name):
+    (saved / name).write_bytes((saved / name).read_bytes()[:-100])
+    with pytest.raises(ValueError, match="damaged"):
+        load_model(saved)
+
+
+def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):
+    with pytest.raises(FileNotFoundError, match="not a LASAR checkpoint"):
+        load_model(tmp_path)
+    with pytest.raises(ValueError, match="'int8' or 'nf4', got 'fp4'"):
+        load_model(saved, quantization="fp4")
+
+
+@pytest.mark.parametrize("config", [PAPER, replace(small_config(2), dtype="bfloat16")])
+def test_configs_survive_json(config):
+    assert ModelConfig.from_dict(json.loads(json.dumps(asdict(config)))) == config

@@ -1,0 +1,120 @@
+"""Each family of pretrained part, as a small random model in a folder laid out like the hub's."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from small_model import random_frames, small_config, small_model, streamed_logits
+from torch.testing import assert_close
+
+from lasar.model import EncoderConfig, Preprocessing, load_model, save_model
+from lasar.model.encoders import Encoder
+from lasar.model.vggt import VggtBackbone
+
+VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 7}
+SQUARE = {"height": 28, "width": 28}
+
+
+def siglip():
+    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=VIT))
+    return model, lambda pixels: model.vision_model(pixels).last_hidden_state
+
+
+def dinov2_with_registers():
+    model = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**VIT))
+    return model, lambda pixels: model(pixels).last_hidden_state[:, 5:]
+
+
+def depth_anything():
+    backbone = transformers.Dinov2Config(**VIT, out_indices=[1], reshape_hidden_states=False)
+    head = {"reassemble_hidden_size": 16, "neck_hidden_sizes": [8], "reassemble_factors": [1], "fusion_hidden_size": 8}
+    config = transformers.DepthAnythingConfig(backbone_config=backbone, patch_size=7, **head)
+    model = transformers.DepthAnythingForDepthEstimation(config)
+    return model, lambda pixels: model.backbone(pixels).feature_maps[-1][:, 1:]
+
+
+@pytest.mark.parametrize("family", [siglip, dinov2_with_registers, depth_anything])
+@torch.no_grad()
+def test_encoders_give_their_patch_tokens_and_checkpoints_need_no_source(family, tmp_path):
+    source, patch_tokens = family()
+    source.eval().save_pretrained(tmp_path / "source")
+    processor = transformers.SiglipImageProcessor(size=SQUARE, image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.4])
+    processor.save_pretrained(tmp_path / "source")
+    part = EncoderConfig(str(tmp_path / "source"))
+    model = small_model(small_config(semantic=part, geometric=part))
+
+    frames = random_frames(2) // 2 + 64  # mid-range, since PIL clips between its two passes
+    pixels = model.semantic.preprocess(frames)
+    published = processor([Image.fromarray(frame.numpy()) for frame in frames], return_tensors="pt").pixel_values
+    assert_close(pixels, published, atol=1.5 / 255 / 0.2, rtol=0)
+    assert_close(model.encode(frames).semantic, patch_tokens(pixels))
+
+    save_model(model, tmp_path / "checkpoint")
+    shutil.rmtree(tmp_path / "source")
+    assert_close(streamed_logits(load_model(tmp_path / "checkpoint"), 2), streamed_logits(model, 2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_compressed_encoders_stay_close_and_survive_an_export(dtype, tmp_path):
+    architecture = VIT | {"model_type": "dinov2", "initializer_range": 0.3}
+    part = EncoderConfig(architecture=architecture, preprocessing=Preprocessing((28, 28)))
+    model, frames = small_model(small_config(semantic=part, dtype=dtype)), random_frames(2)
+    save_model(model, tmp_path / "whole")
+    quantized = load_model(tmp_path / "whole", quantization="nf4")
+    exact, close = model.encode(frames).semantic.float(), quantized.encode(frames).semantic
+    assert 0 < (close - exact).norm() / exact.norm() < 0.03
+
+    save_model(quantized, tmp_path / "exported")
+    assert torch.equal(load_model(tmp_path / "exported").encode(frames).semantic, close)
+
+
+def test_a_missing_weight_is_an_error(tmp_path):
+    dinov2_with_registers()[0].save_pretrained(tmp_path)
+    weights = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    del weights["layernorm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lacks weights, starting with layernorm\.weight"):
+        Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32)
+
+
+def test_a_centre_cropping_encoder_gets_the_whole_frame_at_its_crop_size(tmp_path):
+    dinov2_with_registers()[0].save_pretrained(tmp_path)
+    published = {"do_center_crop": True, "crop_size": SQUARE, "size": {"shortest_edge": 32}, "resample": 2}
+    published |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(published))
+    preprocessing = Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32).preprocessing
+    assert (preprocessing.size, preprocessing.resample) == ((28, 28), "bilinear")
+
+
+@pytest.mark.parametrize(("patch_embed", "width"), [("conv", 32), ("dinov2_vits14_reg", 384)])
+@torch.no_grad()
+def test_vggt_matches_its_own_forward_on_each_frame_alone(patch_embed, width, tmp_path):
+    vggt = pytest.importorskip("vggt.models.aggregator")
+    architecture = {"img_size": 42, "embed_dim": width, "depth": 2, "num_heads": 2, "patch_embed": patch_embed}
+    original = vggt.Aggregator(**architecture, init_values=1.0).eval()
+    original.camera_token.normal_()
+    original.register_token.normal_()
+    weights = {f"aggregator.{key}": value for key, value in original.state_dict().items()}
+    save_file(weights | {"depth_head.weight": torch.zeros(1)}, tmp_path / "model.safetensors")
+
+    pixels = torch.rand(2, 3, 28, 42)
+    features = VggtBackbone.from_pretrained(str(tmp_path), architecture).eval()(pixels)
+    for frame, actual in zip(pixels, features, strict=True):
+        layers, first_patch = original(frame[None, None])
+        assert_close(actual.flatten(1).T, layers[-1][0, 0, first_patch:], atol=1e-4, rtol=1e-4)
+
+
+def test_a_reasoner_with_other_attention_is_refused():
+    windowed = small_config(reasoner={"use_sliding_window": True, "max_window_layers": 1})
+    with pytest.raises(ValueError, match="full attention"):
+        small_model(windowed)
+    with pytest.raises(ValueError, match="sliding_window"):
+        streamed_logits(small_model(small_config(reasoner={"model_type": "mistral"})))
+    with pytest.raises(ValueError, match="either a name or an architecture"):
+        replace(windowed.reasoner, name="Qwen/Qwen2-7B")

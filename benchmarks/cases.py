@@ -86,13 +86,19 @@ MODULES = [
 
 # For each problem: its axes, the passes to time, and shapes from one row to ten times the usual size.
 ROWS = [(3001, 257, 1000), (1, 1152, 512), (67, 4096, 512), (125440, 128, 64)]
-PAIRS = [(1001, 257), (2, 1152), (67, 4096), (4099, 128)]
+PAIRS = [(1001, 257), (3, 1152), (67, 4096), (4099, 128)]
 SWEEP: list[tuple[Builder, str, tuple[bool, ...], list[tuple[int, ...]]]] = [
     (
         pooling.episodic_pool,
         "BTNDH",
         BOTH,
-        [(3, 37, 49, 769, 5), (1, 1, 196, 1152, 8), (1, 2000, 16, 128, 8), (2, 8, 64, 4096, 16), (20, 64, 196, 384, 8)],
+        [
+            (3, 37, 49, 769, 5),
+            (1, 1, 196, 1152, 8),
+            (1, 2000, 16, 128, 8),
+            (2, 8, 64, 4096, 16),
+            (20, 64, 196, 1152, 8),
+        ],
     ),
     (atlas.nearest_code, "RDK", FORWARD, [*ROWS, (1024, 256, 16384), (125440, 1152, 512)]),
     (atlas.vq_loss, "RDK", BACKWARD, ROWS),
@@ -113,7 +119,7 @@ SWEEP: list[tuple[Builder, str, tuple[bool, ...], list[tuple[int, ...]]]] = [
     (contrastive.info_nce, "AD", BACKWARD, PAIRS),
 ]
 # So small that the time is all Python and dispatch.
-TINY = {"B": 1, "T": 1, "N": 2, "D": 16, "H": 1, "R": 2, "K": 2, "A": 2, "M": 2, "n": 1}
+TINY = {"B": 1, "T": 1, "N": 2, "D": 16, "H": 1, "R": 2, "K": 2, "A": 3, "M": 2, "n": 1}
 
 
 def _usual_cases(tier: str, usual: Usual, on_gpu: bool) -> Iterator[Case]:

@@ -11,8 +11,7 @@ from torch import Tensor
 from benchmarks.problems.problem import Form, Outputs, Problem
 
 KINDS = ("ours", "eager", "compiled", "peer")
-# These catch a different formula, not rounding: tests/kernels holds the kernels to float64.
-TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 8e-2}
+FP32_TOLERANCE = 5e-3  # It catches a different formula, not rounding: tests/kernels holds the kernels to float64.
 
 Call = Callable[[], Outputs]
 

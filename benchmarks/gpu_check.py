@@ -111,7 +111,7 @@ def _benchmark(stage: Stage, tiers: str) -> bool:
     options = stage.options
     command = [*PYTEST, "benchmarks", "-m", tiers, "--benchmark-disable", *stage.selected(), f"--shared={stage.folder}"]
     command += [f"--against={options.against}", *(["--kernels"] if options.kernels else [])]
-    command += [f"--compile-for={0.45 * (stage.deadline - time.monotonic()):.0f}"]  # The rest is for measuring.
+    command += [f"--compile-for={0.5 * (stage.deadline - time.monotonic()):.0f}"]  # The rest is for measuring.
     shards = list(range(options.jobs))
     cases: dict[str, results.Record] = {}
     while shards and time.monotonic() < stage.deadline:

@@ -9,7 +9,7 @@ import torch
 
 import lasar_kernels
 from benchmarks.cases import DTYPES, Case
-from benchmarks.contenders import KINDS, TOLERANCES, Call, Contender, contenders, disagreement
+from benchmarks.contenders import FP32_TOLERANCE, KINDS, Call, Contender, contenders, disagreement
 from benchmarks.memory import extra_bytes
 from benchmarks.problems.problem import Problem
 from benchmarks.results import Record, fastest
@@ -37,6 +37,7 @@ class Bench:
         ours, *others = self._contenders(case, problem)
         calls = {"ours": ours.build()}
         expected = calls["ours"]()
+        tolerance = FP32_TOLERANCE if case.dtype == "fp32" else problem.bf16_tolerance
         rows: dict[str, dict[str, Any]] = {"ours": {"kind": "ours"}}
         for name, kind, build in others:
             rows[name] = {"kind": kind}
@@ -47,7 +48,7 @@ class Bench:
                 rows[name]["skipped"] = summary(error)
                 continue
             calls[name] = call
-            if difference := disagreement(problem, expected, outputs, TOLERANCES[DTYPES[case.dtype]]):
+            if difference := disagreement(problem, expected, outputs, tolerance):
                 rows[name]["disagrees"] = difference
             del outputs
         del expected
@@ -63,7 +64,7 @@ class Bench:
             "contenders": rows,
         }
         for name in filter(None, ["ours", fastest(record, "ms", "eager", "compiled")]):
-            rows[name]["extra_bytes"] = extra_bytes(calls[name], self.device)
+            rows[name]["extra_bytes"] = extra_bytes(calls[name], self.device, fresh_threads=name == "ours")
         if self.device.type == "cuda":
             self._time_graphs(calls, rows, seconds)
         if self.profile:

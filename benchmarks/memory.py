@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -20,7 +21,8 @@ def keep_freed_pages() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def extra_bytes(call: Call, device: torch.device) -> int:
+def extra_bytes(call: Call, device: torch.device, *, fresh_threads: bool = False) -> int:
+    """Our CPU kernels keep scratch for each thread between calls. With `fresh_threads`, that counts too."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -31,8 +33,8 @@ def extra_bytes(call: Call, device: torch.device) -> int:
 
         with tempfile.TemporaryDirectory() as folder:
             trace = Path(folder, "trace")
-            with memray.Tracker(trace):
-                outputs = call()
+            with memray.Tracker(trace), ThreadPoolExecutor(1) as thread:  # A new thread gets new OpenMP workers.
+                outputs = thread.submit(call).result() if fresh_threads else call()
             with memray.FileReader(trace) as reader:
                 peak = reader.metadata.peak_memory
     return max(peak - sum(output.nbytes for output in outputs.values()), 0)

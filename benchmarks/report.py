@@ -54,7 +54,17 @@ def _device(results: Record, docs: Path, image: str) -> Iterator[str]:
     yield from _section("Fixed cost of a call", map(_dispatch_row, dispatch), folded=True)
     yield from _section("Shapes and work", map(_work_row, usual), folded=True)
     yield from _section("Left out", ({"Case": name, "Reason": reason} for name, reason in unfit.items()))
-    yield from _section("The model", ({"Model": name, **row} for name, row in results.get("model", {}).items()))
+    yield from _model(results.get("model", {}))
+
+
+def _model(runs: Mapping[str, Record]) -> Iterator[str]:
+    """A column for each run of benchmarks/model.py, which names its runs "PRESET step|train PRECISION"."""
+    for word, title in (("step", "The agent: a streaming step"), ("train", "The agent: training")):
+        chosen = {name.replace(f" {word}", ","): run for name, run in runs.items() if word in name.split()}
+        figures = dict.fromkeys(figure for run in chosen.values() for figure in run if figure != "machine")
+        rows = ({"Random weights": figure} | {n: run.get(figure) for n, run in chosen.items()} for figure in figures)
+        yield from _section(title, rows)
+    yield from (f"The agent ran on {machine}." for machine in dict.fromkeys(run["machine"] for run in runs.values()))
 
 
 def _unfit(case: Record) -> str | None:

@@ -122,6 +122,7 @@ def vq_loss(make: Factory, R: int, D: int, K: int) -> Problem:
         Work(2 * (x.nbytes + codes.nbytes), 4 * R * K * D),
         convolved=[by_convolution(index_select)],
         peers={"vector-quantize-pytorch": lambda: _library_lookup(codes, codebook_diversity_loss_weight=1.0)},
+        bf16_tolerance=0.08 if R > 100 else 0.25,  # Few rows do not average out the rounding of the baselines' logits.
         distances=distances_of(x, codes),
     )
 

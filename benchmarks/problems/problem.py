@@ -39,6 +39,8 @@ class Problem:
     """What users run today, by name. Each is built on demand, as it may not be installed."""
     distances: Callable[[Tensor], Tensor] | None = None
     """From the output "indices" to each row's distance: baselines pick codes inexactly, but must pick near ones."""
+    bf16_tolerance: float = 0.08
+    """How far the baselines' own rounding may take them from our results."""
     screened: bool = False
     """Whether the forward products may run in low precision, so that only the fastest unit is a ceiling."""
 

@@ -7,6 +7,7 @@ reasoner/            the language model and its tokenizer, as Transformers saves
 
 import json
 import os
+import shutil
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,7 +28,7 @@ CONFIG, WEIGHTS, REASONER = "lasar.json", "lasar.safetensors", "reasoner"
 
 def save_model(model: Lasar, path: str | Path) -> None:
     """Write a checkpoint to a new or empty folder. It appears whole or not at all, and never replaces anything."""
-    path = Path(path)
+    path = Path(path).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists; a checkpoint is never written over")
     config = replace(
@@ -44,6 +45,8 @@ def save_model(model: Lasar, path: str | Path) -> None:
         description = {"format_version": FORMAT_VERSION, "config": asdict(config)}
         (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
         for written in (draft, *draft.rglob("*")):
+            if written.suffix == ".safetensors":
+                shutil.copymode(draft / CONFIG, written)  # safetensors ignores the umask and shuts colleagues out
             _sync(written)
         draft.rename(path)
     _sync(path.parent)
@@ -77,9 +80,9 @@ def load_model(
 ) -> Lasar:
     """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
     config = load_config(path)
-    for part in (WEIGHTS, REASONER):
-        if not Path(path, part).exists():
-            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {part}")
+    for name in (WEIGHTS, REASONER):
+        if not Path(path, name).exists():
+            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {name}")
     try:
         with no_init_weights():
             model = Lasar(config, device=device, quantization=quantization, trainable=trainable)

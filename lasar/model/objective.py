@@ -59,7 +59,7 @@ class Objective(nn.Module):
             "semantic": fit.codebook - config.entropy_weight * fit.entropy,
             "episodic": self._episodic(outputs),
         }
-        weights = {
+        weights: dict[str, float | Tensor] = {
             "action": decisions / frames,
             "qa": config.qa_weight * questions / frames,
             "crl": config.crl_weight * anchors / frames,

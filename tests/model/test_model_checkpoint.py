@@ -36,6 +36,7 @@ def test_a_moved_checkpoint_gives_the_same_model(tmp_path, lora_rank, tied):
     save_model(model, tmp_path / "first")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     assert {file.suffix for file in moved.rglob("*.*")} == {".json", ".safetensors"}
+    assert len({file.stat().st_mode for file in moved.rglob("*.*")}) == 1
 
     resumed = load_model(moved, trainable=True)
     assert_close(resumed.state_dict(), model.state_dict(), atol=0, rtol=0)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 BACKENDS = ("triton", "native", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -42,21 +43,26 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(tensor: Tensor) -> str:
     """The name of the back end that a call on `tensor` would take."""
-    return _choose(tensor.device, tensor.dtype, _forced.name)
+    name = _choose(tensor.device, tensor.dtype, _forced.name)
+    # The kernels have neither batching rules nor tangents, and a missing tangent would pass for zero.
+    return "reference" if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 else name
 
 
 def backend_for_call(*operands: Tensor) -> str:
     """Like `backend_for`, but kernels never see an empty or float64 operand."""
+    name = backend_for(operands[0])  # A forced back end that cannot serve the call still raises.
     for operand in operands:
         if operand.numel() == 0 or operand.dtype not in KERNEL_DTYPES:
-            backend_for(operands[0])  # A forced back end that cannot serve the call still raises.
             return "reference"
-    return backend_for(operands[0])
+    return name
 
 
-@torch.compiler.assume_constant_result
 def _choose(device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
     return _resolve(device, dtype, forced)
+
+
+# All that `torch.compiler.assume_constant_result` does, without importing the compiler and, with it, Triton.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -32,9 +32,10 @@ def check_tensor(
         raise ValueError(f"{name} must be on device {beside.device}, like the other inputs, got {value.device}")
 
 
-def _fits(actual: torch.Size, expected: tuple[int | str, ...]) -> bool:
-    if len(expected) > 0 and isinstance(expected[0], str) and expected[0] == "...":
-        return len(actual) >= len(expected) - 1
+def _fits(actual: tuple[int, ...], expected: tuple[int | str, ...]) -> bool:
+    if expected and isinstance(expected[0], str) and expected[0] == "...":
+        expected = expected[1:]
+        actual = actual[max(len(actual) - len(expected), 0) :]
     if len(actual) != len(expected):
         return False
     for size, wanted in zip(actual, expected, strict=True):

@@ -20,7 +20,7 @@ from torch import Tensor
 
 _LIBRARY = torch.library.Library("lasar_kernels", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool"}
-_UNCHANGED = nullcontext()
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class KernelOp:
@@ -43,18 +43,30 @@ class KernelOp:
         self._allocate = allocate
         self._composite = composite
         self._package = allocate.__module__.rpartition(".")[0]
-        self._strided = [name in strided for name in signature.parameters]
+        self._differentiable: Callable[..., Any] | None = None
+        parameters = list(signature.parameters.values())
+        self._tensors = [
+            (i, p.name in strided) for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)
+        ]
 
-        arguments = ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}" for p in signature.parameters.values())
+        arguments = ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}" for p in parameters)
         returns = ", ".join("Tensor" for _ in self.outputs._fields)
-        _LIBRARY.define(f"{self.name}({arguments}, str backend) -> ({returns})", tags=torch.Tag.pt2_compliant_tag)
-        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
-        self.overload = getattr(torch.ops.lasar_kernels, self.name).default
-        torch.library.register_fake(self.overload, lambda *args: _plain(allocate(*args[:-1])), lib=_LIBRARY)
+        schema = f"({arguments}, str backend) -> ({returns})"
+        self.overload = define_op(self.name, schema, self._run_plain, lambda *args: _plain(allocate(*args[:-1])))
 
     def __call__(self, *arguments: Any) -> Any:
-        results = self.overload(*arguments)
-        return self.outputs(results) if isinstance(results, Tensor) else self.outputs(*results)
+        # The dispatcher costs more than a small kernel, so calls that nothing traces or intercepts go around it.
+        if torch.compiler.is_compiling() or _is_observed():
+            return self._named(self.overload(*arguments))
+        needs_grad = False
+        for i, _ in self._tensors:
+            if (tensor := arguments[i]) is not None:
+                if type(tensor) not in _PLAIN_TENSORS:
+                    return self._named(self.overload(*arguments))
+                needs_grad = needs_grad or tensor.requires_grad
+        if needs_grad and self._differentiable and torch.is_grad_enabled():
+            return self._named(self._differentiable(*arguments))
+        return self._run(*arguments)
 
     def register_autograd(self, save: Callable[..., None], backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
         """`save(ctx, outputs, *arguments)` prepares `backward(ctx, grads)`, which finds `ctx.backend` set.
@@ -68,29 +80,60 @@ class KernelOp:
             ctx.backend = inputs[-1]
             save(ctx, self.outputs(*output), *inputs[:-1])
 
+        def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+            output = tuple(self._run(*inputs))
+            setup_context(ctx, inputs, output)
+            return output
+
         def first_order_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if torch.is_grad_enabled():
                 raise RuntimeError(f"{self.name} has no second derivative: call it under use_backend('reference')")
-            leading = backward(ctx, self.outputs(*grads))
+            # Autograd's symbolic zeros, as from `sgn`, have no memory to read.
+            leading = backward(ctx, self.outputs(*[g if g is None or not g._is_zerotensor() else None for g in grads]))
             wanted = ctx.needs_input_grad
-            return tuple(leading[i] if needed and i < len(leading) else None for i, needed in enumerate(wanted))
+            return tuple([leading[i] if needed and i < len(leading) else None for i, needed in enumerate(wanted)])
 
         torch.library.register_autograd(self.overload, first_order_backward, setup_context=setup_context, lib=_LIBRARY)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(first_order_backward)}
+        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        self._differentiable = function.apply
+
+    def _named(self, results: Tensor | tuple[Tensor, ...]) -> Any:
+        return self.outputs(results) if isinstance(results, Tensor) else self.outputs(*results)
+
+    def _run_plain(self, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
+        return _plain(self._run(*arguments))
 
     def _run(self, *arguments: Any) -> Any:
-        kernels = _kernels(self._package, arguments[-1])
-        prepared = [
-            value.contiguous() if isinstance(value, Tensor) and not (strided and value.stride(-1) == 1) else value
-            for value, strided in zip(arguments, self._strided, strict=False)
-        ]
-        outputs = self._allocate(*prepared)
+        *prepared, backend = arguments
+        for i, strided in self._tensors:
+            if (tensor := prepared[i]) is not None and not (strided and tensor.stride(-1) == 1):
+                prepared[i] = tensor.contiguous()
         first = prepared[0]
-        with full_precision(first), torch.cuda.device(first.device) if first.is_cuda else _UNCHANGED:
-            if self._composite:
-                self._composite(kernels, *prepared, outputs)
-            else:
-                getattr(kernels, self.name)(*prepared, outputs)
-        return _plain(outputs)
+        if autocast_dtype(first) or (first.is_cuda and first.get_device() != torch.cuda.current_device()):
+            with full_precision(first), torch.cuda.device_of(first):
+                return self._run(*prepared, backend)
+        kernels, outputs = _kernels(self._package, backend), self._allocate(*prepared)
+        if self._composite:
+            self._composite(kernels, *prepared, outputs)
+        else:
+            getattr(kernels, self.name)(*prepared, outputs)
+        return outputs
+
+
+def define_op(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Callable[..., Any]:
+    """Register `lasar_kernels::name`. `torch.library.custom_op` would import the compiler at the first call."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    overload = getattr(torch.ops.lasar_kernels, name).default
+    torch.library.register_fake(overload, fake, lib=_LIBRARY)
+    return overload
+
+
+def _is_observed() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled() or torch._C._is_tracing())
 
 
 @functools.cache
@@ -111,12 +154,15 @@ def wants_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast lowers products to on `tensor`'s device, if it is on."""
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     """Turn autocast off for `tensor`'s device: the ops choose their own precision."""
-    kind = tensor.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False) if autocast_dtype(tensor) else nullcontext()
 
 
 def accumulation_dtype(*tensors: Tensor) -> torch.dtype:

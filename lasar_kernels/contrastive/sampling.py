@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lasar_kernels.checks import check_tensor
+from lasar_kernels.ops import define_op
 
 
 def sample_hard_negatives(
@@ -67,9 +68,7 @@ def sample_hard_negatives(
     return positives, negatives
 
 
-@torch.library.custom_op("lasar_kernels::sample", mutates_args=())
-def _sample(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-    """One opaque op, as the length of its searches would tie a compiled graph to M."""
+def _select(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
     M = labels.shape[1]
     if anchors.numel() == 0:
         return _allocate(labels, anchors, noise, counts)
@@ -111,9 +110,13 @@ def _sample(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -
     return rows[0].clone(), rows[1:].T.clone(memory_format=torch.contiguous_format)
 
 
-@_sample.register_fake
 def _allocate(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
     return anchors.new_empty(anchors.shape[0]), anchors.new_empty(anchors.shape[0], sum(counts[1:]))
+
+
+# One opaque op, as the length of its searches would tie a compiled graph to M.
+_SCHEMA = "(Tensor labels, Tensor anchors, Tensor noise, SymInt[] counts) -> (Tensor, Tensor)"
+_sample = define_op("sample", _SCHEMA, _select, _allocate)
 
 
 def _renumber(labels: Tensor) -> Tensor:

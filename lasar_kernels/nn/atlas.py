@@ -9,7 +9,8 @@ from lasar_kernels.atlas.vq import VQLoss, vq_loss
 from lasar_kernels.checks import check_heads, check_tensor
 from lasar_kernels.nn.cache import cached_per_weight_version
 from lasar_kernels.nn.codebook import Codebook
-from lasar_kernels.nn.projections import Projections, project
+from lasar_kernels.nn.linear import project
+from lasar_kernels.nn.projections import Projections
 from lasar_kernels.ops import wants_grad
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from lasar_kernels.checks import check_tensor
 from lasar_kernels.nn.cache import cached_per_weight_version, refresh_captured
-from lasar_kernels.nn.projections import Projections, fold_keys, project, project_heads
+from lasar_kernels.nn.linear import project, project_heads
+from lasar_kernels.nn.projections import Projections, fold_keys
 from lasar_kernels.ops import full_precision
 from lasar_kernels.pooling.pool import episodic_pool
 from lasar_kernels.pooling.state import PoolState

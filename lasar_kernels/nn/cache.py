@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lasar_kernels.ops import full_precision, wants_grad
+from lasar_kernels.ops import define_op, full_precision, wants_grad
 
 Derive = Callable[..., list[Tensor]]
 
 
 @dataclass(eq=False)
 class _Entry:
-    derive: Callable[..., list[Tensor]]
+    derive: Derive
     weights: list[weakref.ref[Tensor]]
     stamps: list[Any]
     tables: list[Tensor]
@@ -151,10 +151,11 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(refresh_captured)
 
 
-@torch.library.custom_op("lasar_kernels::cached_tables", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _copy_of_tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) -> list[Tensor]:
-    """The cache, for compiled code, which may overwrite what an op returns."""
-    return [table.clone() for table in _tables(weights, name, heads, dtype)]
-
-
-_copy_of_tables.register_fake(lambda weights, name, heads, dtype: _compute(name, heads, dtype, weights))
+# The cache for compiled code, which may overwrite what an op returns.
+_copy_of_tables = define_op(
+    "cached_tables",
+    "(Tensor[] weights, str name, int heads, ScalarType dtype) -> Tensor[]",
+    lambda *arguments: [table.clone() for table in _tables(*arguments)],
+    lambda weights, name, heads, dtype: _compute(name, heads, dtype, weights),
+    torch.Tag.cudagraph_unsafe,
+)

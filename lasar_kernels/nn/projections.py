@@ -1,7 +1,6 @@
 """The weights of multi-head attention, and the algebra that moves them off the tokens."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lasar_kernels.checks import check_heads
@@ -66,15 +65,3 @@ def fold_keys(queries: Tensor, key_weight: Tensor, heads: int) -> Tensor:
     """Projected `queries` [L,D] as [heads,L,D] that score raw tokens: q · (W x) = (Wᵀ q) · x, with the usual scale."""
     per_head = queries.unflatten(1, (heads, -1)).transpose(0, 1)
     return (per_head * per_head.shape[-1] ** -0.5) @ key_weight.unflatten(0, (heads, -1))
-
-
-def project_heads(pooled: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each head's value projection, after the pooling: [...,heads,D] to [...,D]."""
-    *batch, heads, dim = pooled.shape
-    rows, weight = pooled.flatten(0, -3).transpose(0, 1), weight.view(heads, -1, dim).mT
-    projected = rows @ weight if bias is None else torch.baddbmm(bias.view(heads, 1, -1), rows, weight)
-    return projected.transpose(0, 1).reshape(*batch, dim)
-
-
-def project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(x, weight, bias)

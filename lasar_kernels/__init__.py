@@ -7,6 +7,7 @@ from lasar_kernels.atlas.vq import VQLoss, vq_loss
 from lasar_kernels.backends import backend_for, use_backend
 from lasar_kernels.contrastive.losses import grouped_info_nce, hard_negative_info_nce, info_nce
 from lasar_kernels.contrastive.sampling import sample_hard_negatives
+from lasar_kernels.patching.swap import patch
 from lasar_kernels.pooling.pool import episodic_pool
 from lasar_kernels.pooling.state import PoolState
 
@@ -21,6 +22,7 @@ __all__ = [
     "info_nce",
     "nearest_code",
     "nn",
+    "patch",
     "sample_hard_negatives",
     "use_backend",
     "vq_loss",

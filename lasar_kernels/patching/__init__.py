@@ -1,0 +1,1 @@
+"""Faster pooling heads for the models of other libraries."""

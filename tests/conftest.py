@@ -22,3 +22,5 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "sanitizer: a small set that reaches every kernel, for compute-sanitizer")
     config.addinivalue_line("markers", "pretrained: downloads pretrained weights")
+    # NumPy warns of the infinities and NaN that kernels handle on purpose.
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")

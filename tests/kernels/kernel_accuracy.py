@@ -40,6 +40,25 @@ def is_float(value):
     return torch.is_tensor(value) and value.is_floating_point()
 
 
+def sliced(tensor):
+    """Unit stride in the last dimension only, at an odd offset, surrounded by NaN."""
+    padded = tensor.new_full([size + 3 for size in tensor.shape], torch.nan if is_float(tensor) else 1)
+    return padded[tuple(slice(1, size + 1) for size in tensor.shape)].copy_(tensor)
+
+
+def transposed(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def misaligned(tensor):
+    """Contiguous, but one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+LAYOUTS = {"sliced": sliced, "transposed": transposed, "misaligned": misaligned}
+
+
 def upstream(output, position):
     """A fixed gradient that every dtype holds exactly, and that differs for each output of a call."""
     if output.ndim == 0:
@@ -61,7 +80,8 @@ def evaluate(case, *, function=None, frozen=(), scales=None, layout=lambda grad:
         scale = (scales or {}).get(label, 1)
         outputs = [results[name] for name in names if results[name].requires_grad]
         grads = [layout(upstream(results[n], i) * scale) for i, n in enumerate(names) if results[n].requires_grad]
-        found = torch.autograd.grad(outputs, [*leaves.values()], grads, retain_graph=True, materialize_grads=True)
+        more = names != case.losses[-1]
+        found = torch.autograd.grad(outputs, [*leaves.values()], grads, retain_graph=more, materialize_grads=True)
         results |= {f"{label}/d({name})": grad for name, grad in zip(leaves, found, strict=True)}
     return {name: value.detach() for name, value in results.items()}
 

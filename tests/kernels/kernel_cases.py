@@ -45,6 +45,21 @@ def _pool(tokens, queries, mean=None, log_weight=None, **options):
     return {"pooled": pooled, "mean": state.mean, "log_weight": state.log_weight}
 
 
+def pool_in_chunks(sizes):
+    """The pooling case's function, called once for each chunk of frames."""
+
+    def function(tokens, queries, mask=None, mean=None, log_weight=None, **options):
+        state = None if mean is None else lk.PoolState(mean, log_weight)
+        masks = [None] * len(sizes) if mask is None else mask.split(sizes, 1)
+        parts = []
+        for frames, kept in zip(tokens.split(sizes, 1), masks, strict=True):
+            pooled, state = lk.episodic_pool(frames, queries, mask=kept, state=state, **options)
+            parts.append(pooled)
+        return {"pooled": torch.cat(parts, 1), "mean": state.mean, "log_weight": state.log_weight}
+
+    return function
+
+
 def _attention(**inputs):
     result = lk.atlas_attention(**inputs)
     return {"output": result[0], "indices": result[1]} if inputs.get("return_nearest") else {"output": result}

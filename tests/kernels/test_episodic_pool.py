@@ -29,26 +29,11 @@ def test_shapes(backend, shape, dtype):
     check(cases.pool(*shape, masked=shape[0] > 1, resumed=shape[1] == 1).to(backend.device, dtype))
 
 
-def in_chunks(sizes):
-    """The pooling case's function, called once for each chunk of frames."""
-
-    def function(tokens, queries, mask=None, mean=None, log_weight=None, **options):
-        state = None if mean is None else lk.PoolState(mean, log_weight)
-        masks = [None] * len(sizes) if mask is None else mask.split(sizes, 1)
-        parts = []
-        for frames, kept in zip(tokens.split(sizes, 1), masks, strict=True):
-            pooled, state = lk.episodic_pool(frames, queries, mask=kept, state=state, **options)
-            parts.append(pooled)
-        return {"pooled": torch.cat(parts, 1), "mean": state.mean, "log_weight": state.log_weight}
-
-    return function
-
-
 @every_dtype
 def test_any_split_gives_the_same_values_and_gradients(backend, dtype):
     case = cases.pool(T=5, masked=True, decay=0.8)
     case.inputs["mask"][0, :2] = False  # The first calls hand on a state that is still empty.
-    check(case.to(backend.device, dtype), function=in_chunks([1, 0, 1, 3]))
+    check(case.to(backend.device, dtype), function=cases.pool_in_chunks([1, 0, 1, 3]))
 
 
 @each("outputs", {"mean": ("mean",), "log_weight": ("log_weight",)})

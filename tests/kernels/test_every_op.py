@@ -3,7 +3,7 @@
 import kernel_cases as cases
 import pytest
 import torch
-from kernel_accuracy import DTYPES, assert_identical, assert_near, check, each, evaluate, every_dtype, is_float
+from kernel_accuracy import DTYPES, LAYOUTS, assert_identical, assert_near, check, each, evaluate, every_dtype, is_float
 
 every_op = each("make", cases.EVERY_OP)
 every_kernel = each("make", cases.EVERY_KERNEL)
@@ -67,23 +67,7 @@ def test_any_one_input_may_be_the_only_one_with_a_gradient(fast_backend, make):
         check(case, frozen=names - {name})
 
 
-def sliced(tensor):
-    """Unit stride in the last dimension only, at an odd offset, surrounded by NaN."""
-    padded = tensor.new_full([size + 3 for size in tensor.shape], torch.nan if is_float(tensor) else 1)
-    return padded[tuple(slice(1, size + 1) for size in tensor.shape)].copy_(tensor)
-
-
-def transposed(tensor):
-    order = list(reversed(range(tensor.ndim)))
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def misaligned(tensor):
-    """Contiguous, but one element past an aligned address."""
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-
-
-@each("layout", {"sliced": sliced, "transposed": transposed, "misaligned": misaligned})
+@each("layout", LAYOUTS)
 @every_kernel
 def test_strided_inputs_and_upstream_gradients(backend, make, layout):
     case = make().to(backend.device)

@@ -1,0 +1,166 @@
+"""Codebooks start from data and restart dead codes, the same on every rank."""
+
+import math
+
+import kernel_oracles as oracles
+import torch
+import torch.distributed as dist
+from kernel_accuracy import assert_near, each
+from kernel_cases import CODES, WIDTH
+
+import lasar_kernels as lk
+
+every_codebook = each(
+    "make",
+    {
+        "quantizer": lambda **options: lk.nn.VectorQuantizer(WIDTH, CODES, **options),
+        "atlas": lambda **options: lk.nn.Atlas(WIDTH, CODES, 3, **options),
+    },
+)
+
+
+def quantize(module, x, mask=None):
+    if isinstance(module, lk.nn.VectorQuantizer):
+        return module(x, mask)[1:]
+    return module.vq_loss(x, mask)[:2]
+
+
+def sources(codes, rows):
+    """For each code that is a copy of a row, that row's index."""
+    return (codes[:, None] == rows).all(-1).nonzero()[:, 1].tolist()
+
+
+@every_codebook
+def test_the_first_batch_gives_distinct_kept_finite_rows(device, make):
+    module, x = make().to(device), torch.randn(60, WIDTH, device=device) + 5
+    mask = torch.arange(60, device=device) % 2 == 0
+    x[1] = math.nan
+    indices, _ = quantize(module, x, mask)
+    rows = sources(module.codes, x)
+    assert len(set(rows)) == CODES and mask[rows].all()
+    assert torch.equal(indices, oracles.vq(x, module.codes, mask)["indices"])
+
+
+@every_codebook
+def test_an_overflowed_batch_does_not_spoil_the_codes(device, make):
+    module = make().to(device)
+    quantize(module, torch.full((30, WIDTH), math.inf, device=device))
+    assert module.codes.isfinite().all()
+
+
+@every_codebook
+def test_small_and_empty_batches_start_the_codes_bit_by_bit(device, make):
+    module, x = make().to(device), torch.randn(20, WIDTH, device=device)
+    for rows in x.split([0, 5, 5, 10]):
+        quantize(module, rows)
+    assert len(set(sources(module.codes, x))) == CODES
+
+
+@every_codebook
+def test_only_codes_idle_for_patience_calls_restart(device, make):
+    module, x = make(patience=3).to(device), torch.randn(40, WIDTH, device=device)
+    codes = x[:CODES].clone()
+    codes[:4] += 100
+    module.set_codes(codes)
+    for _ in range(3):
+        quantize(module, x)
+        assert torch.equal(module.codes, codes)
+    quantize(module, x)
+    assert len(sources(module.codes[:4], x)) == 4 and torch.equal(module.codes[4:], codes[4:])
+
+
+@every_codebook
+def test_eval_frozen_and_reloaded_codes_stay(make):
+    trained, reloaded = make(), make()
+    quantize(trained, torch.randn(40, WIDTH))
+    reloaded.load_state_dict(trained.state_dict())
+    for module in (make().eval(), make().requires_grad_(False), reloaded):
+        before = module.codes.clone()
+        quantize(module, torch.randn(40, WIDTH))
+        assert torch.equal(module.codes, before)
+
+
+def test_a_restart_leaves_the_gradient_of_an_earlier_read_intact():
+    atlas, x = lk.nn.Atlas(WIDTH, CODES, 3), torch.randn(40, WIDTH)
+    expected = torch.autograd.grad(atlas(x).square().sum(), list(atlas.parameters()))
+    loss = atlas(x).square().sum()
+    atlas.vq_loss(x)
+    for actual, wanted in zip(torch.autograd.grad(loss, list(atlas.parameters())), expected, strict=True):
+        assert_near(actual, wanted)
+
+
+@every_codebook
+def test_training_recovers_from_a_collapse(make):
+    module, centres = make(patience=3), torch.randn(CODES, WIDTH) * 3 + 10
+    module.set_codes(torch.randn(CODES, WIDTH) * 0.02)
+    optimizer, losses = torch.optim.Adam([module.codes], lr=0.1), []
+    for _ in range(60):
+        indices, loss = quantize(module, centres.repeat(8, 1) + torch.randn(8 * CODES, WIDTH) * 0.3)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert len(indices.unique()) >= CODES - 2 and losses[-1] < losses[0] / 30
+
+
+def test_the_quantizer_returns_exact_codes_and_passes_gradients_straight_through(device):
+    module = lk.nn.VectorQuantizer(WIDTH, CODES).to(device)
+    x = torch.randn(40, WIDTH, device=device).index_fill(0, torch.tensor(3, device=device), math.nan).requires_grad_()
+    mask = ~x.isnan().any(-1)
+    quantized, indices, loss = module(x, mask)
+    assert torch.equal(quantized, module.codes[indices] * mask[:, None]) and indices[3] == -1
+    assert torch.equal(
+        torch.autograd.grad(quantized.sum(), x, retain_graph=True)[0], mask[:, None].expand_as(x).float()
+    )
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, [x, module.codes]))
+
+
+@every_codebook
+def test_upkeep_compiles_into_one_graph(device, make):
+    torch.compiler.reset()
+    module, x = make().to(device), torch.randn(40, WIDTH, device=device)
+    _, loss = torch.compile(quantize, fullgraph=True, dynamic=True, backend="aot_eager")(module, x)
+    loss.backward()
+    assert len(set(sources(module.codes, x))) == CODES
+
+
+@every_codebook
+def test_upkeep_never_waits_for_the_device(gpu, make):
+    module, x = make().to(gpu), torch.randn(40, WIDTH, device=gpu)
+    quantize(module, x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        quantize(module, x, x[:, 0] < 99)
+    module.reset_parameters()
+    graph.replay()
+    assert len(set(sources(module.codes, x))) == CODES
+
+
+def _train_on_two_ranks(rank, rendezvous):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
+    batches = torch.randn(2, 40, WIDTH, generator=torch.Generator().manual_seed(0))
+    for sharded in (False, True):
+        torch.manual_seed(rank)
+        quantizer = lk.nn.VectorQuantizer(WIDTH, CODES)
+        if sharded:
+            model = fully_shard(quantizer, mesh=init_device_mesh("cpu", (2,)))
+        else:
+            model = torch.nn.parallel.DistributedDataParallel(quantizer)
+        for _ in range(2):
+            model(batches[rank])[2].backward()
+        codes = quantizer.codes.full_tensor() if sharded else quantizer.codes
+        outcome = sources(codes, batches.flatten(0, 1)), quantizer.idle.tolist()
+        outcomes = [None, None]
+        dist.all_gather_object(outcomes, outcome)
+        assert outcomes[0] == outcomes[1]
+        assert len(set(outcome[0])) == CODES and {row // 40 for row in outcome[0]} == {0, 1}
+    dist.destroy_process_group()
+
+
+def test_ranks_agree_under_ddp_and_fsdp(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(_train_on_two_ranks, (f"file://{tmp_path}/rendezvous",), nprocs=2)

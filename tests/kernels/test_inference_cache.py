@@ -1,0 +1,181 @@
+"""What modules derive from their weights is computed once for each version of them, and is never stale."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from kernel_accuracy import assert_near, each
+from kernel_cases import CODES, WIDTH
+from torch.utils.flop_counter import FlopCounterMode
+
+import lasar_kernels as lk
+
+
+@pytest.fixture(params=["atlas", "pool"])
+def module(request, device):
+    made = lk.nn.Atlas(WIDTH, CODES, 3) if request.param == "atlas" else lk.nn.AttentionPool(WIDTH, 3)
+    return made.to(device).eval()
+
+
+def tokens_for(module):
+    tokens = torch.randn(1, 1, 5, WIDTH, generator=torch.Generator().manual_seed(1))
+    return tokens.to(next(module.parameters()))
+
+
+def read(module):
+    options = {"return_nearest": True} if isinstance(getattr(module, "_orig_mod", module), lk.nn.Atlas) else {}
+    return module(tokens_for(module), **options)[0]
+
+
+def fresh(module):
+    """What a copy gives in float64 while it needs gradients, and so caches nothing."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return read(copy.deepcopy(module).double().requires_grad_())
+
+
+def flops(module):
+    with FlopCounterMode(display=False) as counter:
+        read(module)
+    return counter.get_total_flops()
+
+
+def step(optimizer, **options):
+    def change(parameter):
+        parameter.grad = torch.randn_like(parameter)
+        optimizer([parameter], lr=0.1, **options).step()
+
+    return change
+
+
+CHANGES = {
+    "in_place": lambda parameter: parameter.add_(torch.randn_like(parameter)),
+    "through_data": lambda parameter: parameter.data.add_(torch.randn_like(parameter)),
+    "one_row_through_data": lambda parameter: parameter.data[3].add_(1),
+    "new_data": lambda parameter: setattr(parameter, "data", torch.randn_like(parameter) / 3),
+    "another_view": lambda parameter: (
+        setattr(parameter, "data", parameter.data.t()) if parameter.shape[0] == WIDTH else 0
+    ),
+    "foreach_adam": step(torch.optim.AdamW, foreach=True),
+    "fused_adam": step(torch.optim.AdamW, fused=True),
+    "fused_sgd": step(torch.optim.SGD, fused=True),
+}
+
+
+@each("change", CHANGES)
+@torch.no_grad()
+def test_a_change_to_any_parameter_shows(module, change):
+    for parameter in module.parameters():
+        read(module)
+        change(parameter)
+        assert_near(read(module), fresh(module))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_projections_are_computed_once_and_no_weight_moves(module, mode):
+    addresses = [parameter.data_ptr() for parameter in module.parameters()]
+    with mode():
+        first, second, third = (flops(module) for _ in range(3))
+    assert first > second == third
+    assert [parameter.data_ptr() for parameter in module.parameters()] == addresses
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@torch.no_grad()
+def test_load_state_dict(module, assign):
+    read(module)
+    module.load_state_dict({name: value.flip(0) * 2 for name, value in module.state_dict().items()}, assign=assign)
+    assert_near(read(module), fresh(module))
+
+
+@torch.no_grad()
+def test_conversions_and_autocast(module, device):
+    read(module)
+    with torch.autocast(device, torch.bfloat16):
+        assert read(module).dtype == torch.bfloat16
+    assert_near(read(module), fresh(module))
+    assert_near(read(module.double()), fresh(module), torch.float64)
+    assert_near(read(module.bfloat16().float().cpu()), fresh(module))
+
+
+def test_weights_made_in_inference_mode(module):
+    with torch.inference_mode():
+        module = copy.deepcopy(module)
+        read(module)
+        for parameter in module.parameters():
+            parameter.mul_(2)
+        assert_near(read(module), fresh(module))
+
+
+@pytest.mark.parametrize("exported", ["before", "after"])
+@torch.no_grad()
+def test_writes_through_numpy(exported):
+    atlas = lk.nn.Atlas(WIDTH, CODES, 3)
+    if exported == "after":
+        read(atlas)
+    array = atlas.codes.detach().numpy()
+    read(atlas)
+    array *= 2
+    assert_near(read(atlas), fresh(atlas))
+
+
+@torch.no_grad()
+def test_modules_that_share_a_weight_both_see_it_change():
+    first, second = (lk.nn.Atlas(WIDTH, CODES, 3) for _ in range(2))
+    second.projections = first.projections
+    read(first), read(second)
+    first.projections.key_weight.data.mul_(2)
+    assert_near(read(first), fresh(first))
+    assert_near(read(second), fresh(second))
+
+
+def test_gradients_flow_after_inference(module):
+    with torch.inference_mode():
+        read(module)
+    assert all(grad.any() for grad in torch.autograd.grad(read(module).square().sum(), list(module.parameters())))
+    tokens = tokens_for(module).requires_grad_()
+    module.requires_grad_(False)(tokens)[0].square().sum().backward()
+    assert tokens.grad.any()
+
+
+@torch.no_grad()
+def test_compiled_modules_see_changes(module):
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    read(compiled)
+    for parameter in module.parameters():
+        CHANGES["through_data"](parameter)
+    assert_near(read(compiled), fresh(module))
+
+
+@torch.no_grad()
+def test_the_cache_is_not_saved_and_keeps_no_weight_alive():
+    atlas = lk.nn.Atlas(WIDTH, CODES, 3)
+    size = len(pickle.dumps(atlas))
+    read(atlas)
+    assert len(pickle.dumps(atlas)) == size
+    storage = weakref.ref(atlas.codes.untyped_storage())
+    del atlas
+    gc.collect()
+    assert storage() is None
+
+
+@each("change", {"optimizer": CHANGES["fused_adam"], "load_state_dict": None, "eager_call": CHANGES["through_data"]})
+@torch.no_grad()
+def test_a_captured_graph_follows_the_weights(gpu, change):
+    for module in (lk.nn.Atlas(WIDTH, CODES, 3).to(gpu), lk.nn.AttentionPool(WIDTH, 3).to(gpu)):
+        tokens, graph = tokens_for(module), torch.cuda.CUDAGraph()
+        module(tokens)
+        with torch.cuda.graph(graph):
+            output = module(tokens)[0]
+        if change is None:
+            module.load_state_dict({name: value.flip(0) * 2 for name, value in module.state_dict().items()})
+        else:
+            for parameter in module.parameters():
+                change(parameter)
+        if change is CHANGES["through_data"]:
+            module(tokens)
+        graph.replay()
+        assert_near(output, fresh(module).view(output.shape))

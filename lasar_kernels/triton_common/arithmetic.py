@@ -6,7 +6,6 @@ import triton.language as tl
 from lasar_kernels.triton_common.device import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_ACCURATE = tl.constexpr("tf32x3")
 INF = tl.constexpr(float("inf"))
 
 
@@ -44,27 +43,50 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr = _ACCURATE) -> tl.tensor:
-    """total + a·b for operands of one dtype. PRECISION applies to float32."""
-    if _INTERPRETED:  # Its bfloat16 product returns garbage.
-        total = tl.dot(widen(a), widen(b), total)
-    elif a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a·b in one tensor-core product, for operands of one dtype. float32 is cut to TF32."""
+    if _INTERPRETED:  # Its bfloat16 product returns garbage, and it knows no TF32.
+        total = tl.dot(_tf32(widen(a)), _tf32(widen(b)), total)
     else:
-        total = tl.dot(a, b, total)
+        total = tl.dot(a, b, total, input_precision="tf32")
     return total
 
 
 @triton.jit
-def dot_unrounded(data: tl.tensor, factor: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + data·factor, where a float32 factor meets half data as two half terms rather than being rounded."""
-    if factor.dtype == data.dtype:
-        total = dot(data, factor, total)
-    elif data.dtype == tl.float32:
-        total = dot(data, widen(factor), total)
+def _tf32(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """float32 as two terms, high and low, that tensor cores multiply in `dtype` with little loss."""
+    high = _tf32(x) if dtype == tl.float32 else narrow(x, dtype)
+    return high, narrow(x - widen(high), dtype)
+
+
+@triton.jit
+def dot_split(a: tl.tensor, high: tl.tensor, low: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a·(high + low). A float32 `a` is split too: three TF32 products keep float32's accuracy."""
+    if a.dtype == tl.float32:
+        a_high, a_low = split(a, tl.float32)
+        # Added apart: a tensor core's accumulator truncates, and that bias would grow with the number of steps.
+        total += dot(a_high, high, dot(a_high, low, dot(a_low, high, tl.zeros_like(total))))
     else:
-        high = narrow(widen(factor), data.dtype)
-        total = dot(data, high, dot(data, narrow(widen(factor) - widen(high), data.dtype), total))
+        total = dot(a, high, dot(a, low, total))
+    return total
+
+
+@triton.jit
+def dot_unrounded(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a·b for any dtypes, with neither operand rounded."""
+    if a.dtype == b.dtype and a.dtype != tl.float32:
+        total = dot(a, b, total)
+    elif a.dtype == tl.float32 and b.dtype != tl.float32:
+        high, low = split(a, b.dtype)
+        total = dot(high, b, dot(low, b, total))
+    else:
+        high, low = split(widen(b), a.dtype)
+        total = dot_split(a, high, low, total)
     return total
 
 
@@ -75,9 +97,7 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(
-    scores: tl.tensor, peak: tl.tensor, total: tl.tensor, axis: tl.constexpr
-) -> tl.tuple:
+def softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor, axis: tl.constexpr) -> tl.tuple:
     """One tile of an online softmax: its weights, the factor on what came before, and the new peak and total."""
     new_peak = tl.maximum(peak, tl.max(scores, axis))
     shift = finite_or_zero(new_peak)

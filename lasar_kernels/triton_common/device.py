@@ -31,9 +31,8 @@ def _describe(index: int) -> Gpu:
     return Gpu(driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
-def float32_precision() -> str:
-    """How tensor cores multiply float32: in three TF32 products that keep its accuracy, unless torch allows one."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def cdiv(size: int, block: int) -> int:

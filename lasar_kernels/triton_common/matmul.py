@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.triton_common.arithmetic import dot, load, store
-from lasar_kernels.triton_common.device import INTERPRETED, alignment, cdiv, current_gpu, float32_precision
+from lasar_kernels.triton_common.arithmetic import dot, dot_unrounded, load, store
+from lasar_kernels.triton_common.device import INTERPRETED, alignment, cdiv, current_gpu, tf32_allowed
 
 # Below this many multiply-adds, cuBLAS's float32 kernels win by their choice of small tiles.
 _LARGE = 1 << 29
@@ -54,7 +54,7 @@ def _matmul_kernel(
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
+    ROUNDED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -74,7 +74,7 @@ def _matmul_kernel(
         inner = step * BLOCK_K + tl.arange(0, BLOCK_K)
         left = load(*_tile(a, rows, inner, M, K, a_stride, A_TRANSPOSED, ALIGN))
         right = load(*_tile(b, inner, columns, K, N, b_stride, B_TRANSPOSED, ALIGN))
-        total = dot(left, right, total, PRECISION)
+        total = dot(left, right, total) if ROUNDED else dot_unrounded(left, right, total)
     pointers, inside = _tile(out, rows, columns, M, N, out_stride, False, ALIGN)
     if accumulate:
         total += load(pointers, inside)
@@ -89,13 +89,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
     """
     if a.ndim == 2:
         a, b, out = a[None], b[None], out[None]
-    precision = float32_precision()
+    rounded = tf32_allowed()
     if a.dtype == b.dtype:
         small = out.numel() * a.shape[2] < _LARGE
-        if not INTERPRETED and (a.dtype != torch.float32 or precision == "tf32" or small or not steady):
+        if not INTERPRETED and (a.dtype != torch.float32 or rounded or small or not steady):
             return _cublas(a, b, out, accumulate)
     elif torch.float16 in (a.dtype, b.dtype):
-        precision = "tf32"  # It has float16's digits and float32's range.
+        rounded = True  # TF32 has float16's digits and float32's range.
 
     (batch, M, K), N = a.shape, b.shape[2]
     tiles = batch * cdiv(M, _TILES["BLOCK_M"]) * cdiv(N, _TILES["BLOCK_N"])
@@ -106,7 +106,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
     strides += [a.stride(1 + a_transposed), b.stride(1 + b_transposed), target.stride(1)]
     align = alignment(*strides, M if a_transposed else K, K if b_transposed else N, N) if steady else 1
     sizes = (M, N, K, splits, int(accumulate and splits == 1), *strides)
-    _matmul_kernel[(tiles * splits,)](a, b, target, *sizes, a_transposed, b_transposed, align, precision, **_TILES)
+    _matmul_kernel[(tiles * splits,)](a, b, target, *sizes, a_transposed, b_transposed, align, rounded, **_TILES)
     if splits > 1:
         total = target.view(batch, splits, M, N).sum(1)
         (out.add_ if accumulate else out.copy_)(total)

@@ -17,8 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lasar_kernels.atlas.lookup import Nearest
-from lasar_kernels.triton_common.arithmetic import INF, dot, dot_unrounded, load, narrow, widen
-from lasar_kernels.triton_common.device import Gpu, block_for, cdiv, current_gpu, float32_precision
+from lasar_kernels.triton_common.arithmetic import INF, dot, dot_split, load, split, widen
+from lasar_kernels.triton_common.device import Gpu, block_for, cdiv, current_gpu, tf32_allowed
 
 _WORD = tl.constexpr(32)  # Candidates are bits of 32-bit words.
 _REFINE = {"rows": 8, "num_warps": 1}
@@ -29,20 +29,19 @@ class Codebook(NamedTuple):
 
     codes: Tensor
     centre: Tensor | None  # float32 [D], subtracted from codes and rows alike, which shrinks the bound
-    operand: Tensor  # ê
+    planes: Tensor  # [1 or 2, K, D] in the rows' dtype, which sum to ê
     terms: Tensor  # float32 [2,K]: ‖e‖²/2, and the factor on ‖x‖ in the bound
-    precision: str
 
 
 @triton.jit
 def _prepare_kernel(
     codes: tl.tensor,
     centre: tl.tensor,
-    operand: tl.tensor,
+    planes: tl.tensor,
     terms: tl.tensor,
     error: tl.float32,
     D: tl.constexpr,
-    TO_TF32: tl.constexpr,
+    PLANES: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     """A program owns one code."""
@@ -54,12 +53,15 @@ def _prepare_kernel(
         if centre is not None:
             e -= load(centre + d, d < D)
         squares += e.to(tl.float64) * e
-        if operand is not None:
-            rounded = narrow(e, operand.dtype.element_ty)
-            if TO_TF32:
-                rounded = ((e.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-            tl.store(operand + code * D + d, rounded, d < D)
-            residual = (e - widen(rounded)).to(tl.float64)
+        if planes is not None:
+            high, low = split(e, planes.dtype.element_ty)
+            if PLANES == 1 and high.dtype == tl.float32:
+                high = split(e + low, tl.float32)[0]  # Rounds to nearest, which halves the bound.
+            tl.store(planes + code * D + d, high, d < D)
+            residual = (e - widen(high)).to(tl.float64)
+            if PLANES == 2:
+                tl.store(planes + (code + tl.num_programs(0)) * D + d, low, d < D)
+                residual -= widen(low)
             lost += residual * residual
     square = tl.sum(squares)
     tl.store(terms + code, square / 2)
@@ -70,7 +72,7 @@ def _prepare_kernel(
 def _screen_kernel(
     x: tl.tensor,
     centre: tl.tensor,
-    operand: tl.tensor,
+    planes: tl.tensor,
     terms: tl.tensor,
     candidates: tl.tensor,
     bounds: tl.tensor,
@@ -78,7 +80,8 @@ def _screen_kernel(
     R: tl.int64,
     K: tl.constexpr,
     D: tl.constexpr,
-    PRECISION: tl.constexpr,
+    PLANES: tl.constexpr,
+    MODE: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -94,27 +97,45 @@ def _screen_kernel(
     k = block * BLOCK_K + tl.arange(0, BLOCK_K)
     # Rows and codes past the end repeat the last one, which spares the loads a mask.
     row_pointers = x + tl.minimum(r, R - 1)[:, None] * D
-    code_pointers = operand + tl.minimum(k, K - 1)[None, :].to(tl.int64) * D
+    code_pointers = planes + tl.minimum(k, K - 1)[None, :].to(tl.int64) * D
     products = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
     squares = tl.zeros((BLOCK_R, BLOCK_D), tl.float32)
+    if MODE == 1:
+        for start in tl.range(0, D, BLOCK_D, loop_unroll_factor=3):
+            d = start + tl.arange(0, BLOCK_D)
+            again = load(row_pointers + d[None, :], ((d < D) | (D % BLOCK_D == 0))[None, :])
+            squares += again * again
+        square = tl.sum(squares, 1)
     for start in range(0, D, BLOCK_D):
         d = start + tl.arange(0, BLOCK_D)
         inside = (d < D) | (D % BLOCK_D == 0)
         rows = tl.load(row_pointers + d[None, :], inside[None, :], 0.0)
-        codes = tl.load(code_pointers + d[:, None], inside[:, None], 0.0)
-        if centre is not None:
-            rows -= load(centre + d, inside)[None, :]
-        if rows.dtype == codes.dtype:
-            products = dot(rows, codes, products, PRECISION)
+        if MODE == 0:
+            if rows.dtype == tl.float32:
+                rows = (0.0 if centre is None else load(centre + d, inside)[None, :]) - rows
+            else:
+                rows = (rows.to(tl.int16, bitcast=True) ^ tl.full((), -0x8000, tl.int16)).to(rows.dtype, bitcast=True)
+            squares += widen(rows) * widen(rows)
+        elif MODE == 2:
+            again = widen(tl.load(row_pointers + d[None, :], inside[None, :], 0.0, eviction_policy="evict_last"))
+            squares += again * again
+        high = tl.load(code_pointers + d[:, None], inside[:, None], 0.0)
+        if PLANES == 1:
+            products = dot(rows, high, products)
         else:
-            products = dot_unrounded(rows, codes, products)
-        squares += widen(rows) * widen(rows)
+            products = dot_split(
+                rows, high, tl.load(code_pointers + K * D + d[:, None], inside[:, None], 0.0), products
+            )
+    if MODE == 0:
+        products = -products
+    if MODE != 1:
+        square = tl.sum(squares, 1)
     if scores is not None:
         tl.store(scores + r[:, None] * K + k[None, :], products, (r < R)[:, None] & (k < K)[None, :])
 
     # The floors stand for products and squares that underflow.
     half_squares = tl.load(terms + k, k < K, 0.0)
-    norms = tl.sqrt(tl.sum(squares, 1) + D * 1e-37)
+    norms = tl.sqrt(square + D * 1e-37)
     margin = norms * tl.max(tl.load(terms + K + k, k < K, 0.0)) + tl.max(half_squares) * 2.0**-20 + D * 1e-37
     s = products - tl.where(k < K, half_squares, INF)[None, :]
     best = tl.max(s, 1)
@@ -190,41 +211,35 @@ def prepare(codes: Tensor, dtype: torch.dtype, *, accurate: bool, centred: bool 
     """Ready `codes` for rows of `dtype`. If `accurate`, the screen's products are good enough to be used as scores."""
     K, D = codes.shape
     single = dtype == torch.float32
-    precision = float32_precision() if accurate else "tf32"
-    to_tf32 = single and precision == "tf32"
-    operand_dtype = torch.float32 if accurate and codes.dtype != dtype else dtype
-    # A tensor core may truncate at each of its D additions; two terms for a float32 code double them.
-    error = (D + 16) * 2.0**-22 * (1 if operand_dtype == dtype else 2)
-    error += 2.0**-10 if to_tf32 else 2.0**-18 if single else 0 if operand_dtype == dtype else 2.0**-15
-    # Centring half rows would round them.
-    centre = codes.mean(0, dtype=torch.float32) if single and centred else None
-    copied = centre is not None or to_tf32 or operand_dtype != codes.dtype
-    operand = torch.empty_like(codes, dtype=operand_dtype) if copied else None
+    count = 2 if accurate and (not tf32_allowed() if single else codes.dtype != dtype) else 1
+    error = count * (D + 16) * 2.0**-22  # A tensor core may truncate at each addition.
+    if single:
+        error += 2.0**-10 if count == 1 else 2.0**-18
+    centre = codes.mean(0, dtype=torch.float32) if single and centred else None  # It would round half rows.
+    planes = codes.new_empty(count, K, D, dtype=dtype) if single or codes.dtype != dtype else None
     terms = codes.new_empty(2, K, dtype=torch.float32)
-    _prepare_kernel[(K,)](codes, centre, operand, terms, error, D, to_tf32, block_for(D, 2048))
-    return Codebook(codes, centre, codes if operand is None else operand, terms, precision)
+    _prepare_kernel[(K,)](codes, centre, planes, terms, error, D, count, block_for(D, 2048))
+    return Codebook(codes, centre, codes[None] if planes is None else planes, terms)
 
 
-def _screen_tiles(dtype: torch.dtype, book: Codebook, gpu: Gpu) -> dict[str, int]:
-    plain = dtype == book.operand.dtype and (dtype != torch.float32 or book.precision == "tf32")
-    K, D = book.codes.shape
-    block_d = block_for(D, 128 // book.operand.itemsize)
-    if plain and gpu.is_hopper:
-        return {"BLOCK_R": 128, "BLOCK_K": block_for(K, 256, 32), "BLOCK_D": block_d, "num_warps": 8, "num_stages": 4}
-    block_k = block_for(K, 128 if plain or gpu.is_hopper else 64, 32)
-    return {"BLOCK_R": 128, "BLOCK_K": block_k, "BLOCK_D": block_d, "num_warps": 8, "num_stages": 3}
+def _screen_tiles(planes: Tensor, gpu: Gpu) -> dict[str, int]:
+    count, K, D = planes.shape
+    widest = (256 if gpu.is_hopper else 128) // count
+    block_k, block_d = block_for(K, widest, 32), block_for(D, 128 // planes.itemsize)
+    stages = 4 if gpu.is_hopper else 3
+    return {"MODE": 0, "BLOCK_R": 128, "BLOCK_K": block_k, "BLOCK_D": block_d, "num_warps": 8, "num_stages": stages}
 
 
 def find_nearest(x: Tensor, book: Codebook, mask: Tensor | None, indices: Tensor, scores: Tensor | None = None) -> None:
     """Fill `indices` [R] and, if given, `scores` [R,K] with the products of the centred rows and codes."""
     R, (K, D) = len(x), book.codes.shape
-    tiles = _screen_tiles(x.dtype, book, current_gpu())
+    tiles = _screen_tiles(book.planes, current_gpu())
     blocks = cdiv(K, tiles["BLOCK_K"])
     words = blocks * tiles["BLOCK_K"] // _WORD.value
     candidates = x.new_empty(R, words, dtype=torch.int32)
     bounds = x.new_empty(R, blocks, 2, dtype=torch.float32)
     _screen_kernel[(cdiv(R, tiles["BLOCK_R"]) * blocks,)](
-        x, book.centre, book.operand, book.terms, candidates, bounds, scores, R, K, D, book.precision, **tiles
+        x, book.centre, book.planes, book.terms, candidates, bounds, scores, R, K, D, len(book.planes), **tiles
     )
     block_w = block_for(words, words * 2, 1)
     block_r = max(1, min(_REFINE["rows"], 256 // block_w))

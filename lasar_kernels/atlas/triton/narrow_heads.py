@@ -20,11 +20,9 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _cells(
-    matrix: tl.tensor, rows: tl.tensor, count: tl.tensor, block: tl.constexpr, HEAD: tl.tuple
-) -> tl.tuple:
+def _cells(matrix: tl.tensor, rows: tl.tensor, count: tl.tensor, block: tl.constexpr, HEAD: tl.tuple) -> tl.tuple:
     """Pointers and mask of one block. HEAD is (heads, head width, *WIDTHS); `matrix` points at the head."""
-    columns = block * HEAD[2] + tl.arange(0, HEAD[2 + block])[None, :]
+    columns = tl.arange(0, HEAD[2 + block])[None, :] + block * HEAD[2]
     return matrix + rows[:, None].to(tl.int64) * (HEAD[0] * HEAD[1]) + columns, (rows < count)[:, None] & (
         columns < HEAD[1]
     )

@@ -102,8 +102,9 @@ def vq_backward(
 ) -> None:
     R, D = x.shape
     centre = None if pull is None else codes.mean(0, dtype=torch.float32)
-    row_centre = centre if x.dtype == torch.float32 else None  # Centring half rows would round them.
-    clean_x = torch.empty_like(x) if want_codes and (mask is not None or row_centre is not None) else None
+    row_centre = None if x.dtype == torch.bfloat16 else centre  # Centring would round bfloat16 rows.
+    copied = want_codes and (mask is not None or row_centre is not None)
+    clean_x = torch.empty_like(x, dtype=probabilities.dtype) if copied else None
     if want_x or clean_x is not None:
         _row_kernel[(cdiv(R, 8),)](
             x, codes, indices, commitment, row_centre, out.x if want_x else None, clean_x, R, D, 8, block_for(D, 128)

@@ -46,9 +46,7 @@ def _project_kernel(
 
 
 @triton.jit
-def _logits(
-    block: tl.tuple, row: tl.tensor, m: tl.tensor, M: tl.tensor, EXCLUDE: tl.constexpr
-) -> tl.tuple:
+def _logits(block: tl.tuple, row: tl.tensor, m: tl.tensor, M: tl.tensor, EXCLUDE: tl.constexpr) -> tl.tuple:
     """For the columns `m`: the logits, their factors on the products, and which are kept and which positive."""
     products, scales, column_scales, labels, column_labels, temperature, first_row = block
     factors = load(column_scales + m, m < M) * (tl.load(scales + row) / tl.load(temperature))

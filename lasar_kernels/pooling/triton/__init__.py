@@ -1,4 +1,4 @@
-"""Episodic pooling on the GPU. Each pass reads the tokens once; a scan over small per-frame results links the frames."""
+"""Episodic pooling on the GPU. Each pass reads the tokens once, and a scan over per-frame results links the frames."""
 
 from lasar_kernels.pooling.triton.backward import pool_backward
 from lasar_kernels.pooling.triton.forward import pool_forward

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lasar_kernels.pooling.pool import PoolGrads
+from lasar_kernels.pooling.triton.scans import carry_back
 from lasar_kernels.pooling.triton.tiles import (
     HEADS,
     TOKENS,
@@ -15,72 +16,20 @@ from lasar_kernels.pooling.triton.tiles import (
     kept_tokens,
     load_tile,
     load_vectors,
-    piece_columns,
+    prefetch_tile,
     score_tile,
     score_wide_tokens,
+    store_vectors,
     tiling,
     token_layout,
     zero_vectors,
 )
-from lasar_kernels.triton_common.arithmetic import INF, dot, finite_or_zero, load, store
+from lasar_kernels.triton_common.arithmetic import INF, dot, dot_unrounded, finite_or_zero, load, store
 from lasar_kernels.triton_common.device import block_for, cdiv, current_gpu
 
-_SCAN = {"ROWS": 16, "num_warps": 2}
 _WRITE = {"BLOCK_N": 32, "num_warps": 4}
 _WRITE_COLUMNS = 128
 _PROGRAMS_PER_SM = 2
-
-
-@triton.jit(do_not_specialize=["T"])
-def _reverse_scan_kernel(
-    grad_pooled: tl.tensor,
-    pooled: tl.tensor,
-    log_weights: tl.tensor,
-    last_carried: tl.tensor,
-    last_baseline: tl.tensor,
-    carried: tl.tensor,
-    baselines: tl.tensor,
-    T: tl.int32,
-    log_decay: tl.float64,
-    H: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """carried = G and baselines = C, ROWS frames at a time by a triangular product.
-
-    A program owns BLOCK_D columns of one episode and head, and writes their share of C. Frame u passes
-    exp(level_t − level_u) of its gradient back to frame t, where level_t = L_t − t · log decay.
-    """
-    stream = tl.program_id(0).to(tl.int64)
-    origin = stream // H * T * H + stream % H
-    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    step = tl.full((), log_decay, tl.float64)
-    if last_carried is None:
-        future, future_baseline = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((), tl.float32)
-    else:
-        future = load(last_carried + stream * D + d, d < D)
-        future_baseline = load(last_baseline + stream, tl.program_id(1) == 0)
-
-    row = tl.arange(0, ROWS)
-    for done in range(0, T, ROWS):
-        t = T - 1 - done - row
-        cells, inside = origin + t.to(tl.int64) * H, (t >= 0)[:, None] & (d < D)[None, :]
-        levels = tl.load(log_weights + cells, t >= 0, -INF) - t * step
-        future_frame = tl.minimum(T - done, T - 1)
-        future_level = tl.load(log_weights + origin + future_frame.to(tl.int64) * H) - future_frame * step
-        gaps = (levels[:, None] - finite_or_zero(levels)[None, :]).to(tl.float32)
-        shares = tl.where(row[None, :] <= row[:, None], tl.exp(gaps), 0.0)
-        future_shares = tl.exp((levels - finite_or_zero(future_level)).to(tl.float32))
-
-        grads = load(grad_pooled + cells[:, None] * D + d[None, :], inside)
-        products = tl.sum(grads * load(pooled + cells[:, None] * D + d[None, :], inside), 1)
-        sums = dot(shares, grads, future_shares[:, None] * future[None, :])
-        baseline = tl.sum(shares * products[None, :], 1) + future_shares * future_baseline
-        tl.store(carried + cells[:, None] * D + d[None, :], sums, inside)
-        tl.store(baselines + cells * tl.num_programs(1) + tl.program_id(1), baseline, t >= 0)
-        future = tl.sum(tl.where((row == ROWS - 1)[:, None], sums, 0.0), 0)
-        future_baseline = tl.sum(tl.where(row == ROWS - 1, baseline, 0.0), 0)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -106,6 +55,7 @@ def _score_gradient_kernel(
     items: tl.int64,
     H: tl.constexpr,
     SHAPE: tl.tuple,
+    STAGES: tl.constexpr,
 ) -> None:
     """ds = w (x·G − C), and a partial dq = Σ ds·x. `coefficients` [frames, groups, N, 2·HEADS] takes w and ds.
 
@@ -114,7 +64,7 @@ def _score_gradient_kernel(
     group = tl.program_id(1)
     heads = group * HEADS + tl.arange(0, HEADS)
     first = 0 if wide_products is None else tl.program_id(2) * (SHAPE[0] * SHAPE[1] * SHAPE[2])
-    sums = zero_vectors(SHAPE)
+    sums, ones = zero_vectors(SHAPE), tl.full((HEADS,), 1.0, tl.float32)
     for index in range(tl.program_id(0), items, tl.num_programs(0)):
         item = tl.cast(index, tl.int64)
         frame, start = item // splits, (item % splits).to(tl.int32) * run
@@ -124,17 +74,18 @@ def _score_gradient_kernel(
         baseline = load(baselines + frame * H + heads, heads < H)
         if wide_products is None:
             vectors = load_vectors(carried + frame * H * D, heads, H, D, SHAPE)
-        for tile_start in range(start, end, TOKENS):
+        for tile_start in tl.range(start, end, TOKENS, num_stages=STAGES):
             n = tile_start + tl.arange(0, TOKENS)
             kept = kept_tokens(mask, frame, n, end, N)
-            tile = load_tile(rows + n * token_stride * ALIGN, kept, D, first, SHAPE)
+            tile = load_tile(rows + n.to(tl.int64) * token_stride * ALIGN, kept, D, first, SHAPE)
+            prefetch_tile(rows + (n + TOKENS).to(tl.int64) * token_stride * ALIGN, n + TOKENS < end, D, first, SHAPE)
             cells, inside = (frame * H + heads[None, :]) * N + n[:, None], kept[:, None] & (heads < H)[None, :]
             weights = tl.exp((tl.load(scores + cells, inside, -INF) - log_weight[None, :]).to(tl.float32))
             products = (
                 score_tile(tile, vectors, SHAPE) if wide_products is None else load(wide_products + cells, inside)
             )
             slopes = tl.where(inside, weights * (products - baseline[None, :]), 0.0)
-            sums = add_tile(sums, 1.0, tile, slopes, SHAPE)
+            sums = add_tile(sums, ones, tile, slopes, SHAPE)
             if coefficients is not None:
                 slots = ((frame * tl.num_programs(1) + group) * N + n[:, None]) * (2 * HEADS) + tl.arange(0, HEADS)[
                     None, :
@@ -142,10 +93,7 @@ def _score_gradient_kernel(
                 tl.store(coefficients + slots, weights, (n < end)[:, None] & (first == 0))
                 tl.store(coefficients + slots + HEADS, slopes, (n < end)[:, None] & (first == 0))
 
-    for piece in tl.static_range(SHAPE[0]):
-        columns = piece_columns(first, piece, SHAPE[1], SHAPE[2])[:, :, None]
-        pointers = query_sums + (tl.program_id(0).to(tl.int64) * H + heads[None, None, :]) * D + columns
-        tl.store(pointers, sums[piece], (heads < H)[None, None, :] & (columns < D))
+    store_vectors(query_sums + tl.program_id(0).to(tl.int64) * H * D, sums, ones, heads, first, H, D, SHAPE)
 
 
 @triton.jit
@@ -164,7 +112,6 @@ def _token_gradient_kernel(
     """dx = [w, ds] · [G; q]. A program owns BLOCK_D columns of one frame."""
     blocks: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
     groups: tl.constexpr = (H + HEADS - 1) // HEADS
-    precision: tl.constexpr = "tf32x3" if grad_tokens.dtype.element_ty == tl.float32 else "tf32"
     frame = tl.program_id(0).to(tl.int64) // blocks
     d = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
     slot = tl.arange(0, 2 * HEADS)
@@ -176,7 +123,11 @@ def _token_gradient_kernel(
         for group in range(groups):
             slots = ((frame * groups + group) * N + n[:, None]) * (2 * HEADS) + slot[None, :]
             vectors = basis if groups == 1 else _basis(carried + frame * H * D, queries, group, d, H, D)
-            total = dot(load(coefficients + slots, (n < N)[:, None]), vectors, total, precision)
+            factors = load(coefficients + slots, (n < N)[:, None])
+            if grad_tokens.dtype.element_ty == tl.float32:
+                total = dot_unrounded(factors, vectors, total)
+            else:
+                total = dot(factors, vectors, total)
         if mask is not None:
             total = tl.where(kept_tokens(mask, frame, n, N, N)[:, None], total, 0.0)
         store(grad_tokens + (frame * N + n[:, None]) * D + d[None, :], total, (n < N)[:, None] & (d < D)[None, :])
@@ -209,13 +160,7 @@ def pool_backward(
     out: PoolGrads,
 ) -> None:
     (B, T, N, D), H = tokens.shape, len(queries)
-    block = block_for(D, 128)
-    carried, baselines = torch.empty_like(pooled), pooled.new_empty(B, T, H, cdiv(D, block))
-    last = (last_carried, last_baseline)
-    _reverse_scan_kernel[B * H, cdiv(D, block)](
-        grad_pooled, pooled, log_weights, *last, carried, baselines, T, log_decay, H, D, block, **_SCAN
-    )
-    baselines = baselines.sum(-1)
+    carried, baselines = carry_back(grad_pooled, pooled, log_weights, last_carried, last_baseline, log_decay)
     if want_state:
         out.carried.copy_(carried[:, 0])
         out.baseline.copy_(baselines[:, 0])

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.triton_common.arithmetic import dot_unrounded
-from lasar_kernels.triton_common.device import Gpu, alignment, block_for, cdiv
+from lasar_kernels.triton_common.arithmetic import dot_unrounded, store, widen
+from lasar_kernels.triton_common.device import INTERPRETED, Gpu, alignment, block_for, cdiv
 
 HEADS = tl.constexpr(8)  # for each program
 TOKENS = tl.constexpr(16)
@@ -38,7 +38,25 @@ def tiling(width: int, dtype: torch.dtype, gpu: Gpu) -> Tiling:
     slabs = 1 if pieces <= min(10, room) else cdiv(pieces, 4)
     pieces = cdiv(pieces, slabs)
     stages = 3 if 2 * pieces <= room else 2
-    return Tiling(slabs, {"SHAPE": tuple(map(tl.constexpr, (pieces, warps, columns))), "num_warps": warps, "num_stages": stages})
+    return Tiling(
+        slabs,
+        {
+            "SHAPE": tuple(
+                map(
+                    tl.constexpr,
+                    (
+                        pieces,
+                        warps,
+                        columns,
+                        int(dtype != torch.float32),
+                        int(dtype == torch.float32 and not INTERPRETED),
+                    ),
+                )
+            ),
+            "num_warps": warps,
+            "STAGES": stages,
+        },
+    )
 
 
 def frame_splits(frames: int, tokens: int, programs: int) -> tuple[int, int]:
@@ -69,13 +87,11 @@ def kept_tokens(mask: tl.tensor, frame: tl.tensor, n: tl.tensor, end: tl.tensor,
 
 @triton.jit
 def piece_columns(first: tl.tensor, piece: tl.constexpr, WARPS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    return first + (piece * WARPS + tl.arange(0, WARPS))[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return (tl.arange(0, WARPS) + piece * WARPS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :] + first
 
 
 @triton.jit
-def load_tile(
-    rows: tl.tensor, kept: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple
-) -> tl.tuple:
+def load_tile(rows: tl.tensor, kept: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> tl.tuple:
     """The tokens at `rows` [TOKENS], from column `first` on, with zeros for those not kept."""
     tile = ()
     for piece in tl.static_range(SHAPE[0]):
@@ -85,9 +101,7 @@ def load_tile(
 
 
 @triton.jit
-def load_vectors(
-    vectors: tl.tensor, heads: tl.tensor, H: tl.constexpr, D: tl.constexpr, SHAPE: tl.tuple
-) -> tl.tuple:
+def load_vectors(vectors: tl.tensor, heads: tl.tensor, H: tl.constexpr, D: tl.constexpr, SHAPE: tl.tuple) -> tl.tuple:
     """One vector of [H,D] for each head, as pieces [WARPS, COLUMNS, HEADS]."""
     pieces = ()
     for piece in tl.static_range(SHAPE[0]):
@@ -102,8 +116,16 @@ def load_vectors(
 def zero_vectors(SHAPE: tl.tuple) -> tl.tuple:
     pieces = ()
     for _ in tl.static_range(SHAPE[0]):
-        pieces += (tl.zeros((SHAPE[1], SHAPE[2], HEADS), tl.float32),)
+        if SHAPE[3] == 1:
+            pieces += (tl.zeros((SHAPE[1], HEADS, SHAPE[2]), tl.float32),)
+        else:
+            pieces += (tl.zeros((SHAPE[1], SHAPE[2], HEADS), tl.float32),)
     return pieces
+
+
+@triton.jit
+def _factor(vector: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return vector if vector.dtype == tokens.dtype else widen(vector)
 
 
 @triton.jit
@@ -111,20 +133,59 @@ def score_tile(tile: tl.tuple, vectors: tl.tuple, SHAPE: tl.tuple) -> tl.tensor:
     """token · vector, [TOKENS, HEADS]."""
     scores = tl.zeros((SHAPE[1], TOKENS, HEADS), tl.float32)
     for piece in tl.static_range(SHAPE[0]):
-        scores = dot_unrounded(tile[piece], vectors[piece], scores)
+        scores = dot_unrounded(tile[piece], _factor(vectors[piece], tile[piece]), scores)
     return tl.sum(scores, 0)
 
 
 @triton.jit
-def add_tile(
-    sums: tl.tuple, fade: tl.tensor, tile: tl.tuple, weights: tl.tensor, SHAPE: tl.tuple
-) -> tl.tuple:
+def add_tile(sums: tl.tuple, fade: tl.tensor, tile: tl.tuple, weights: tl.tensor, SHAPE: tl.tuple) -> tl.tuple:
     """fade · sums + Σ weight · token, for `weights` [TOKENS, HEADS]."""
-    shared = tl.broadcast_to(weights[None, :, :], (SHAPE[1], TOKENS, HEADS))
     updated = ()
-    for piece in tl.static_range(SHAPE[0]):
-        updated += (dot_unrounded(tl.permute(tile[piece], 0, 2, 1), shared, sums[piece] * fade),)
+    if SHAPE[3] == 1:
+        shared = tl.broadcast_to(tl.trans(weights)[None, :, :], (SHAPE[1], HEADS, TOKENS))
+        for piece in tl.static_range(SHAPE[0]):
+            updated += (dot_unrounded(shared, tile[piece], sums[piece] * fade[None, :, None]),)
+    else:
+        shared = tl.broadcast_to(weights[None, :, :], (SHAPE[1], TOKENS, HEADS))
+        for piece in tl.static_range(SHAPE[0]):
+            updated += (dot_unrounded(tl.permute(tile[piece], 0, 2, 1), shared, sums[piece] * fade[None, None, :]),)
     return updated
+
+
+@triton.jit
+def store_vectors(
+    vectors: tl.tensor,
+    sums: tl.tuple,
+    factors: tl.tensor,
+    heads: tl.tensor,
+    first: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    SHAPE: tl.tuple,
+) -> None:
+    """Write `sums`, each head's times its factor, into [H,D]."""
+    for piece in tl.static_range(SHAPE[0]):
+        columns, rows = piece_columns(first, piece, SHAPE[1], SHAPE[2])[:, None, :], heads[None, :, None]
+        block = sums[piece] if SHAPE[3] == 1 else tl.permute(sums[piece], 0, 2, 1)
+        store(vectors + rows * D + columns, block * factors[None, :, None], (rows < H) & (columns < D))
+
+
+@triton.jit
+def prefetch_tile(rows: tl.tensor, wanted: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> None:
+    """Ask the L2 for a tile, a 128-byte line for each thread at a time."""
+    if SHAPE[4] == 1:
+        line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
+        for start in tl.static_range(0, SHAPE[0] * SHAPE[1] * SHAPE[2], 2 * SHAPE[1] * line):
+            columns = (tl.arange(0, 2 * SHAPE[1]) * line + start)[None, :]
+            inside = wanted[:, None] & (columns + first < D) & (columns < SHAPE[0] * SHAPE[1] * SHAPE[2])
+            tl.inline_asm_elementwise(
+                "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+                "=r,l,r",
+                [rows[:, None] + columns + first, inside.to(tl.int32)],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -149,7 +210,7 @@ def score_kernel(
     frame = tl.program_id(0).to(tl.int64) // blocks
     n = tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    rows = tokens + (frame // T * batch_stride + frame % T * frame_stride + n * token_stride) * ALIGN
+    rows = tokens + (frame // T * batch_stride + frame % T * frame_stride + n.to(tl.int64) * token_stride) * ALIGN
     if PER_FRAME:
         vectors += frame * H * D
     total = tl.zeros((BLOCK_N, HEADS), tl.float32)
@@ -157,7 +218,7 @@ def score_kernel(
         d = start + tl.arange(0, BLOCK_D)
         x = tl.load(rows[:, None] + d[None, :], (n < N)[:, None] & (d < D)[None, :], 0.0)
         vector = tl.load(vectors + heads[None, :] * D + d[:, None], (heads < H)[None, :] & (d < D)[:, None], 0.0)
-        total = dot_unrounded(x, vector, total)
+        total = dot_unrounded(x, _factor(vector, x), total)
     tl.store(scores + (frame * H + heads[None, :]) * N + n[:, None], total, (n < N)[:, None] & (heads < H)[None, :])
 
 

@@ -110,6 +110,7 @@ class Lasar(nn.Module):
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Features:
         """RGB frames, uint8 [F,H,W,3], through both frozen encoders. The result can be cached for all of training."""
+        frames = torch.as_tensor(frames)
         if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
             raise ValueError(f"frames must be uint8 [F,H,W,3], got {frames.dtype} {list(frames.shape)}")
         frames = frames.to(self.device)

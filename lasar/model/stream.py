@@ -132,6 +132,7 @@ class Stream:
 
     @torch.no_grad()
     def _feed(self, frames: Tensor, previous_actions: Sequence[int], decide: bool) -> None:
+        frames = torch.as_tensor(frames)
         if frames.dtype != torch.uint8 or frames.shape != self._frames.shape:
             raise ValueError(
                 f"frames must be uint8 {list(self._frames.shape)}, got {frames.dtype} {list(frames.shape)}"

@@ -1,13 +1,14 @@
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
-from small_model import random_episode, small_config, small_model, streamed_logits
+from small_model import COLOURS, random_episode, small_config, small_model, streamed_logits
 from torch.testing import assert_close
 
 from lasar import Agent
-from lasar.model import PAPER, ModelConfig, Objective, checkpoint, load_model, save_model
+from lasar.model import PAPER, ModelConfig, Objective, Stream, checkpoint, load_model, save_model
 
 
 def train_briefly(model, steps=3):
@@ -127,3 +128,13 @@ def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):
 @pytest.mark.parametrize("config", [PAPER, replace(small_config(2), dtype="bfloat16")])
 def test_configs_survive_json(config):
     assert ModelConfig.from_dict(json.loads(json.dumps(asdict(config)))) == config
+
+
+def test_a_checkpoint_of_format_1_still_means_the_same():
+    stream = Stream(load_model(Path(__file__).with_name("checkpoint-format-1")))
+    stream.reset(0, "go to the kitchen")
+    for step in range(7):
+        logits = stream.step(torch.arange(step, step + 768).byte().view(1, 16, 16, 3), [step % 4])
+    # What the release that wrote the checkpoint computed. Never regenerate either: add a format instead.
+    assert logits[0].tolist() == pytest.approx([0.2224, 0.5194, 0.3812, 0.413], abs=1e-3)
+    assert stream.score(0, "what colour?", COLOURS).tolist() == pytest.approx([-7.979, -10.5508, -7.241], abs=1e-3)

@@ -34,6 +34,6 @@ def _cells(record: Record) -> Iterator[str]:
 def _details(record: Record) -> Iterator[str]:
     for name, row in record["contenders"].items():
         facts = [f"{number(row[clock])} {clock}" for clock in ("ms", "graph_ms") if clock in row]
-        facts += [f"{reason}: {row[reason]}" for reason in ("skipped", "no_graph") if reason in row]
+        facts += [f"{reason}: {row[reason]}" for reason in ("skipped", "no_graph", "disagrees") if reason in row]
         yield f"    {name}: {', '.join(facts)}"
     yield from (f"    {us:9.1f} us  {kernel}" for kernel, us in record.get("kernels_us", {}).items())

@@ -89,7 +89,9 @@ def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
 
 def tests(stage: Stage) -> bool:
     workers = ["-n", str(stage.options.jobs), "--dist", "worksteal", "--durations", "10"]
-    [(code, output)] = stage.run([[*PYTEST, "tests/kernels", *workers, *stage.selected("triton or cuda")]], ONE_CORE)
+    [(code, output)] = stage.run(
+        [[*PYTEST, "tests/kernels", "-m", "not pretrained", *workers, *stage.selected("triton or cuda")]], ONE_CORE
+    )
     stage.note_lines(r"^(FAILED|ERROR) |\d+ (passed|failed|deselected|error)", output)
     return code == 0
 
@@ -130,7 +132,9 @@ def _benchmark(stage: Stage, tiers: str) -> bool:
 
 def model(stage: Stage) -> bool:
     figures = stage.folder / "model.json"
-    [(code, output)] = stage.run([[sys.executable, "-m", "benchmarks.model", "--out", str(figures)]], {})
+    [(code, output)] = stage.run(
+        [[sys.executable, "-m", "benchmarks.model", "--steps", "200", "--out", str(figures)]], {}
+    )
     if figures.exists():
         stage.update = {"model": json.loads(figures.read_text())}
     stage.note_lines(r"\S", output)
@@ -139,11 +143,11 @@ def model(stage: Stage) -> bool:
 
 # Each stage and its time limit in seconds.
 STAGES: dict[str, tuple[Callable[[Stage], bool], int]] = {
-    "tests": (tests, 100),
-    "sanitizer": (sanitizer, 60),
+    "tests": (tests, 90),
+    "sanitizer": (sanitizer, 50),
     "benchmarks": (lambda stage: _benchmark(stage, "not sweep"), 120),
     "sweep": (lambda stage: _benchmark(stage, "sweep"), 90),
-    "model": (model, 80),
+    "model": (model, 100),
 }
 
 

@@ -60,11 +60,12 @@ class Bench:
         record = {
             "backend": lasar_kernels.backend_for(torch.empty(0, dtype=DTYPES[case.dtype], device=self.device)),
             **dataclasses.asdict(work),
+            "dtype": case.dtype,
             "screened": problem.screened,
             "contenders": rows,
         }
         for name in filter(None, ["ours", fastest(record, "ms", "eager", "compiled")]):
-            rows[name]["extra_bytes"] = extra_bytes(calls[name], self.device, fresh_threads=name == "ours")
+            rows[name]["extra_bytes"] = extra_bytes(calls[name], self.device)
         if self.device.type == "cuda":
             self._time_graphs(calls, rows, seconds)
         if self.profile:

@@ -21,8 +21,7 @@ def keep_freed_pages() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def extra_bytes(call: Call, device: torch.device, *, fresh_threads: bool = False) -> int:
-    """Our CPU kernels keep scratch for each thread between calls. With `fresh_threads`, that counts too."""
+def extra_bytes(call: Call, device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -33,8 +32,9 @@ def extra_bytes(call: Call, device: torch.device, *, fresh_threads: bool = False
 
         with tempfile.TemporaryDirectory() as folder:
             trace = Path(folder, "trace")
-            with memray.Tracker(trace), ThreadPoolExecutor(1) as thread:  # A new thread gets new OpenMP workers.
-                outputs = thread.submit(call).result() if fresh_threads else call()
+            # Kernels keep scratch for each thread between calls. A new thread, with new OpenMP workers, has none yet.
+            with memray.Tracker(trace), ThreadPoolExecutor(1) as thread:
+                outputs = thread.submit(call).result()
             with memray.FileReader(trace) as reader:
                 peak = reader.metadata.peak_memory
     return max(peak - sum(output.nbytes for output in outputs.values()), 0)

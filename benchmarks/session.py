@@ -57,7 +57,7 @@ class Session:
             measured, ours = self._bench_for(case).measure(case)
         measured["all_baselines"] = case.tier == "dispatch" or {"eager", "compiled"} <= set(self._bench_for(case).kinds)
         times = measured["contenders"]["ours"]
-        share = share_of_roofline(measured | {"dtype": case.dtype}, times.get("graph_ms", times["ms"]), self.ceilings)
+        share = share_of_roofline(measured, times.get("graph_ms", times["ms"]), self.ceilings)
         return self._write(case, **measured, roofline=share), ours
 
     def _bench_for(self, case: Case) -> Bench:

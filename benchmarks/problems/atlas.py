@@ -18,11 +18,21 @@ def distances_of(x: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]:
 
 def closeness(x: Tensor, codes: Tensor, scale: float = 1.0) -> Tensor:
     """−scale · ‖x − e‖², up to a constant for each row, in one product."""
-    return F.linear(x, codes * (2 * scale), codes.square().sum(-1) * -scale)
+    return torch.addmm(codes.square().sum(-1), x, codes.T, beta=-scale, alpha=2 * scale)
+
+
+def _scaled(x: Tensor, codes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Scale the smaller factor of a product."""
+    return (x * scale, codes) if x.shape[0] < codes.shape[0] else (x, codes * scale)
+
+
+def _squared_norms(codes: Tensor) -> Tensor:
+    """Without a temporary as large as the codes, which matters for few rows."""
+    return torch.linalg.vector_norm(codes.detach(), dim=-1).square()
 
 
 def argmax(x: Tensor, codes: Tensor) -> Outputs:
-    return {"indices": closeness(x, codes).argmax(-1)}
+    return {"indices": torch.addmm(_squared_norms(codes), x, codes.T, beta=-0.5).argmax(-1)}
 
 
 def max_with_index(x: Tensor, codes: Tensor) -> Outputs:
@@ -137,7 +147,7 @@ def sdpa(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Outputs:
 
 
 def matmul(query: Tensor, keys: Tensor, values: Tensor, heads: int) -> Outputs:
-    q, k, v = _by_head(heads, query, keys * (query.shape[1] // heads) ** -0.5, values)
+    q, k, v = _by_head(heads, *_scaled(query, keys, (query.shape[1] // heads) ** -0.5), values)
     return {"output": ((q @ k.mT).softmax(-1) @ v)[0].transpose(0, 1).flatten(1)}
 
 
@@ -172,8 +182,8 @@ def atlas_attention(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
 def shared_scores(query: Tensor, codes: Tensor) -> Outputs:
     """One product serves both the attention and the lookup."""
     scale = query.shape[1] ** -0.5
-    scores = F.linear(query, codes * scale)
-    indices = (scores.detach() - codes.detach().square().sum(-1) * (scale / 2)).max(-1).indices
+    scores = F.linear(*_scaled(query, codes, scale))
+    indices = (scores.detach() - _squared_norms(codes) * (scale / 2)).max(-1).indices
     return {"output": F.linear(scores.softmax(-1), codes.T), "indices": indices}
 
 

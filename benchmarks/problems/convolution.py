@@ -7,6 +7,7 @@ fast. Tuned PyTorch gets that gain too. On a GPU it would only swap in TF32.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,11 +24,14 @@ class _Convolutions(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:
             return linear(*args)
+        if func is torch.addmm:
+            bias, x, weight = args
+            return linear(x, weight.T * kwargs["alpha"], bias * kwargs["beta"])
         return func(*args, **(kwargs or {}))
 
 
 def by_convolution(form: Form) -> Form:
-    """`form`, with a convolution for each `F.linear`."""
+    """`form`, with a convolution for each `F.linear` and scaled `torch.addmm`."""
 
     def convolved(*inputs: Tensor) -> Outputs:
         with _Convolutions():

@@ -232,7 +232,9 @@ def patched_head(make: Factory, B: int, N: int, D: int, H: int) -> Problem:
     from timm.layers import AttentionPoolLatent
 
     head = make.module(AttentionPoolLatent(D, num_heads=H, norm_layer=torch.nn.LayerNorm))
-    patched = torch.nn.Sequential(copy.deepcopy(head, {id(weight): weight for weight in head.parameters()}))
+    # Gradients need shared weights. At inference a baseline's use of them could invalidate our cache.
+    shared = {id(weight): weight for weight in head.parameters() if weight.requires_grad}
+    patched = torch.nn.Sequential(copy.deepcopy(head, shared))
     lasar_kernels.patch(patched)
 
     def queries() -> Tensor:

@@ -154,3 +154,12 @@ def test_a_stage_that_runs_out_of_time_keeps_its_output(tmp_path):
     assert finished == (0, "finished\n")
     assert stopped[0] != 0 and stage.notes == ["ran out of time"]
     assert "\nstarted\n" in (tmp_path / "log.txt").read_text()
+
+
+def test_in_bf16_one_agreeing_formulation_is_enough_but_a_library_is_not():
+    case = record(dtype="bf16")
+    case["contenders"]["fast"]["disagrees"] = "drifts"
+    assert not results.faults(case)
+    assert results.faults(case | {"dtype": "fp32"})
+    case["contenders"]["slow"]["disagrees"] = "drifts"
+    assert results.faults(case) == ["slow: drifts", "fast: drifts"]

@@ -1,6 +1,6 @@
 """Fixtures that run a test on each back end. Select with `-k reference`, `-k native` or `-k triton`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import pytest
@@ -29,15 +29,43 @@ def _native_variants():
         return ["native-missing"]  # Its fixture repeats the import, so that its tests fail.
 
 
+@contextmanager
+def _quicker_interpreter():
+    """Triton's interpreter patches its language at every call of a device function, which takes half of its time.
+
+    Once for each module in a launch has the same effect.
+    """
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
+
+
 def _enter(variant):
     name, _, instruction_set = variant.partition("-")
+    backend = Backend(name, "cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
     with ExitStack() as stack:
+        if backend.interpreted:
+            stack.enter_context(_quicker_interpreter())
         if instruction_set:
             from lasar_kernels.extension import use_instruction_set
 
             stack.enter_context(use_instruction_set(instruction_set))
         stack.enter_context(lk.use_backend(name))
-        yield Backend(name, "cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
+        yield backend
 
 
 @pytest.fixture(autouse=True)

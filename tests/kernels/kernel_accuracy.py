@@ -17,6 +17,12 @@ def each(argument, table):
 every_dtype = each("dtype", DTYPES)
 
 
+def every_dtype_sanitizing(chosen):
+    """`every_dtype`, with one of them marked for compute-sanitizer, under which tests are slow."""
+    marks = {chosen: pytest.mark.sanitizer}
+    return pytest.mark.parametrize("dtype", [pytest.param(v, id=k, marks=marks.get(k, ())) for k, v in DTYPES.items()])
+
+
 def relative_error(actual, expected, floor=0.0):
     """‖actual − expected‖ / max(‖expected‖, floor). Equal infinities agree, and NaN never does."""
     assert actual.shape == expected.shape

@@ -5,7 +5,7 @@ import math
 import kernel_cases as cases
 import pytest
 import torch
-from kernel_accuracy import check, each, every_dtype
+from kernel_accuracy import check, each, every_dtype, every_dtype_sanitizing
 
 import lasar_kernels as lk
 
@@ -19,8 +19,7 @@ SHAPES = {  # R, K, D, heads
 }
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("shape", SHAPES)
 def test_shapes(backend, shape, dtype):
     *sizes, heads = shape

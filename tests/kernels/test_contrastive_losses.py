@@ -5,7 +5,7 @@ import math
 import kernel_cases as cases
 import pytest
 import torch
-from kernel_accuracy import assert_identical, check, each, evaluate, every_dtype
+from kernel_accuracy import assert_identical, check, each, evaluate, every_dtype, every_dtype_sanitizing
 
 SHAPES = {
     "tails_in_every_loop": lambda: cases.hard_negative(9, 13, cases.WIDE, 37, **cases.learned(0.05)),
@@ -20,8 +20,7 @@ every_loss = each("make", LOSSES)
 with_and_without_in_batch = pytest.mark.parametrize("in_batch", [False, True])
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("make", SHAPES)
 def test_shapes(backend, make, dtype):
     check(make().to(backend.device, dtype))

@@ -7,7 +7,7 @@ import kernel_cases as cases
 import kernel_oracles as oracles
 import pytest
 import torch
-from kernel_accuracy import assert_identical, assert_near, check, each, evaluate, every_dtype
+from kernel_accuracy import assert_identical, assert_near, check, each, evaluate, every_dtype, every_dtype_sanitizing
 from torch.utils import _pytree as pytree
 
 import lasar_kernels as lk
@@ -22,8 +22,7 @@ SHAPES = {  # B, T, N, D, H
 }
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("shape", SHAPES)
 def test_shapes(backend, shape, dtype):
     check(cases.pool(*shape, masked=shape[0] > 1, resumed=shape[1] == 1).to(backend.device, dtype))

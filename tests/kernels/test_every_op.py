@@ -1,17 +1,25 @@
 """What holds for every op on every back end."""
 
 import kernel_cases as cases
-import pytest
 import torch
-from kernel_accuracy import DTYPES, LAYOUTS, assert_identical, assert_near, check, each, evaluate, every_dtype, is_float
+from kernel_accuracy import (
+    DTYPES,
+    LAYOUTS,
+    assert_identical,
+    assert_near,
+    check,
+    each,
+    evaluate,
+    every_dtype_sanitizing,
+    is_float,
+)
 
 every_op = each("make", cases.EVERY_OP)
 every_kernel = each("make", cases.EVERY_KERNEL)
 half_dtypes = each("dtype", {name: DTYPES[name] for name in ("bf16", "fp16")})
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("fp32")
 @every_op
 def test_outputs_and_gradients_match_float64(backend, make, dtype):
     case = make().to(backend.device, dtype)

@@ -6,7 +6,7 @@ import kernel_cases as cases
 import kernel_oracles as oracles
 import pytest
 import torch
-from kernel_accuracy import check, each, every_dtype
+from kernel_accuracy import check, each, every_dtype, every_dtype_sanitizing
 
 import lasar_kernels as lk
 
@@ -27,8 +27,7 @@ SHAPES = {  # R, K, D
 }
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("shape", SHAPES)
 def test_shapes(backend, shape, dtype):
     check(cases.lookup(*shape).to(backend.device, dtype))

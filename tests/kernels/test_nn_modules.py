@@ -5,7 +5,7 @@ import copy
 import kernel_oracles as oracles
 import pytest
 import torch
-from kernel_accuracy import assert_near, each, every_dtype, relative_error, upstream
+from kernel_accuracy import assert_near, each, every_dtype_sanitizing, relative_error, upstream
 from kernel_cases import CODES, WIDE, WIDTH
 
 import lasar_kernels as lk
@@ -108,8 +108,7 @@ class Memory(torch.nn.Module):
         return self.atlas(pooled), state
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("shape", {"tails": (3, WIDE, 5), "one_row_wider_than_a_tile": (1, 300, 1)})
 def test_projections_of_a_few_rows(backend, shape, dtype):
     rows, dim, heads = shape

@@ -6,7 +6,7 @@ from dataclasses import replace
 import kernel_cases as cases
 import pytest
 import torch
-from kernel_accuracy import assert_identical, assert_near, check, each, evaluate, every_dtype
+from kernel_accuracy import assert_identical, assert_near, check, each, evaluate, every_dtype, every_dtype_sanitizing
 
 SHAPES = {  # R, K, D
     "tails_in_every_loop": (131, 70, cases.WIDE),
@@ -16,8 +16,7 @@ SHAPES = {  # R, K, D
 }
 
 
-@pytest.mark.sanitizer
-@every_dtype
+@every_dtype_sanitizing("bf16")
 @each("shape", SHAPES)
 def test_shapes(backend, shape, dtype):
     check(cases.vq(*shape, masked=shape[0] % 2 == 1).to(backend.device, dtype))

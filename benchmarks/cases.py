@@ -1,6 +1,6 @@
 """Which problems run, at which shapes, and the speed-up that each aims for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ MODULES = [
 # For each problem: its axes, the passes to time, and shapes from one row to ten times the usual size.
 ROWS = [(3001, 257, 1000), (1, 1152, 512), (67, 4096, 512), (125440, 128, 64)]
 PAIRS = [(1001, 257), (3, 1152), (67, 4096), (4099, 128)]
-SWEEP: list[tuple[Builder, str, tuple[bool, ...], list[tuple[int, ...]]]] = [
+SWEEP: list[tuple[Builder, str, tuple[bool, ...], Sequence[tuple[int, ...]]]] = [
     (
         pooling.episodic_pool,
         "BTNDH",

@@ -23,8 +23,8 @@ def _cells(record: Record) -> Iterator[str]:
     tuned = record["contenders"].get(form, {})
     yield number(ours["ms"])
     yield number(tuned.get("ms"))
-    yield f"{number(speedup(record))}x" + (f" ({record['target']:g})" if record["target"] else "")
-    yield f"{number(ours['graph_ms'])} {number(speedup(record, 'graph_ms'))}x" if "graph_ms" in ours else "-"
+    yield number(speedup(record)) + (f" ({record['target']:g})" if record["target"] else "")
+    yield f"{number(ours['graph_ms'])} {number(speedup(record, 'graph_ms'))}" if "graph_ms" in ours else "-"
     yield "{:.0%} {}".format(*record["roofline"]) if record["roofline"] else "-"
     yield "/".join(f"{row['extra_bytes'] / 1e6:.0f}" for row in (ours, tuned) if row)
     warnings = {" [reference back end]": record["backend"] == "reference", " [partial]": not record["all_baselines"]}

@@ -27,6 +27,7 @@ from benchmarks.session import recorded_cases
 
 ROOT = Path(__file__).parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
+PASSED, FAILED, NO_TESTS = 0, 1, 5  # pytest's exit codes
 # Our processes already fill the cores.
 ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -45,7 +46,7 @@ class Stage:
         """Run commands side by side until the deadline, log their output, and return their exit codes and output."""
         with contextlib.ExitStack() as stack:
             outputs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands]
-            environment = os.environ | {"PYTHONUNBUFFERED": "1", **env}
+            environment = os.environ | {"PYTHONUNBUFFERED": "1", "COLUMNS": "200", **env}
             processes = []
             for command, output in zip(commands, outputs, strict=True):
                 processes.append(
@@ -114,12 +115,14 @@ def _benchmark(stage: Stage, tiers: str) -> bool:
     command = [*PYTEST, "benchmarks", "-m", tiers, "--benchmark-disable", *stage.selected(), f"--shared={stage.folder}"]
     command += [f"--against={options.against}", *(["--kernels"] if options.kernels else [])]
     command += [f"--compile-for={0.5 * (stage.deadline - time.monotonic()):.0f}"]  # The rest is for measuring.
-    shards = list(range(options.jobs))
+    shards, clean = list(range(options.jobs)), True
     cases: dict[str, results.Record] = {}
     while shards and time.monotonic() < stage.deadline:
         finished = stage.run([[*command, "--shard", str(shard), str(options.jobs)] for shard in shards], ONE_CORE)
-        # A shard that a case brought down starts again with its remaining cases. Exit code 5 means none are left.
-        shards = [shard for shard, (code, _) in zip(shards, finished, strict=True) if code not in (0, 5)]
+        codes = {shard: code for shard, (code, _) in zip(shards, finished, strict=True)}
+        clean &= set(codes.values()) <= {PASSED, NO_TESTS}
+        # A shard that a case brought down starts again with its remaining cases.
+        shards = [shard for shard, code in codes.items() if code not in (PASSED, FAILED, NO_TESTS)]
         before, cases = cases, recorded_cases(stage.folder)
         if cases == before:
             break
@@ -127,7 +130,7 @@ def _benchmark(stage: Stage, tiers: str) -> bool:
     stage.update = {"cases": cases, "ceilings": json.loads(ceilings.read_text()) if ceilings.exists() else {}}
     failed = sum(bool(results.faults(case)) for case in cases.values())
     stage.notes.append(f"{len(cases)} cases, {failed} failed" + (", more did not run" if shards else ""))
-    return bool(cases) and not failed and not shards
+    return bool(cases) and clean
 
 
 def model(stage: Stage) -> bool:
@@ -171,7 +174,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = options.out / "results.json"
     machine = describe(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     results.save(path, {"machine": machine})
-    summary, cases, passed = [f"{machine['name']}: {machine['versions']}"], {}, True
+    summary, passed = [f"{machine['name']}: {machine['versions']}"], True
+    cases: dict[str, results.Record] = {}
     for name in options.stages or STAGES:
         function, limit = STAGES[name]
         start = time.monotonic()

@@ -56,7 +56,7 @@ def load(path: Path) -> Record:
 
 def save(path: Path, update: Record) -> None:
     """Merge `update` into the file, so that partial runs add up. Each case gets one line."""
-    results = load(path) if path.exists() else {"format": FORMAT}
+    results: Record = load(path) if path.exists() else {"format": FORMAT}
     for key, value in update.items():
         if key == "machine" and results.setdefault(key, value) != value:
             raise ValueError(f"{path} holds results for {results[key]}, not {value}: save to another file")

@@ -31,7 +31,7 @@ def measure_ceilings(device: torch.device) -> dict[str, float]:
     """The best rates that PyTorch reaches: "memory" in GB/s, and a large product on each unit in GFLOP/s."""
 
     def rate(amount: float, *calls: Callable[[], object]) -> float:
-        return amount / min(sample_ms(call, device, 2) for call in calls for _ in range(4)) / 1e6
+        return amount / min(sample_ms(call, device, 2) for call in calls for _ in range(6)) / 1e6
 
     on_cuda = device.type == "cuda"
     data = torch.rand(2**28 if on_cuda else 2**26, device=device)

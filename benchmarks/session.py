@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks.cases import Case
@@ -19,10 +20,6 @@ from benchmarks.contenders import Call
 from benchmarks.measure import Bench, summary
 from benchmarks.results import Record
 from benchmarks.roofline import measure_ceilings, share_of_roofline
-
-
-class DeviceLostError(RuntimeError):
-    """A CUDA fault has left this process unable to run anything more."""
 
 
 class Session:
@@ -83,7 +80,7 @@ class Session:
             torch.cuda.empty_cache()  # Other shards need the memory.
         except RuntimeError as error:
             self._write(case, error=summary(error))
-            raise DeviceLostError(case.id) from error
+            pytest.exit(f"a fault in {case.id} has left this process without a device: {error}", returncode=3)
 
     def _write(self, case: Case, **fields: object) -> Record:
         names = ("tier", "op", "shape", "dtype", "backward", "target", "or_roofline", "and_roofline")

@@ -38,6 +38,12 @@ def _pool_output(p: Projections, pooled: Tensor) -> Tensor:
     return F.linear(_values(pooled, p.value_weight, p.value_bias), p.output_weight, p.output_bias)
 
 
+def _atlas_with_projections(make: Factory, D: int, K: int, H: int) -> tuple[nn.Atlas, Projections]:
+    module = make.module(nn.Atlas(D, K, H))
+    assert module.projections is not None
+    return module, module.projections
+
+
 def _atlas_tables(p: Projections, codes: Tensor) -> tuple[Tensor, Tensor]:
     return F.linear(codes, p.key_weight), F.linear(codes, p.value_weight, p.value_bias)
 
@@ -106,8 +112,8 @@ def attention_pool(make: Factory, B: int, T: int, N: int, D: int, H: int) -> Pro
 
 
 def atlas_module(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
-    module = make.module(nn.Atlas(D, K, H))
-    p, codes = module.projections, module.codes
+    module, p = _atlas_with_projections(make, D, K, H)
+    codes = module.codes
     cached = None if make.requires_grad else _atlas_tables(p, codes)
 
     def around(attend: Form) -> Form:
@@ -136,11 +142,11 @@ def atlas_module(make: Factory, R: int, D: int, K: int, H: int) -> Problem:
 
 def memory_step(make: Factory, B: int, T: int, N: int, D: int, K: int, H: int) -> Problem:
     """Frame T of a stream: pool it into the state, then read the atlas with the result."""
-    pool, module = make.module(nn.AttentionPool(D, H)), make.module(nn.Atlas(D, K, H))
+    pool, (module, p) = make.module(nn.AttentionPool(D, H)), _atlas_with_projections(make, D, K, H)
     history = make.normal(B, T, N, D)
     state = pool(history[:, :-1])[1]
-    queries, tables = _pool_queries(pool), _atlas_tables(module.projections, module.codes)
-    tables = tuple(table.unflatten(1, (H, -1)).transpose(0, 1).contiguous()[None] for table in tables)
+    queries = _pool_queries(pool)
+    keys, values = (table.view(1, K, H, -1).transpose(1, 2).contiguous() for table in _atlas_tables(p, module.codes))
 
     def ours(frame: Tensor, *_: Tensor) -> Outputs:
         memory, after = pool(frame, state=state)
@@ -163,13 +169,13 @@ def memory_step(make: Factory, B: int, T: int, N: int, D: int, K: int, H: int) -
             weights = scores.softmax(-1)
             mean = torch.addcmul(weights[..., 1:].to(frame.dtype) @ tokens, weights[..., :1], mean)
             memory = _pool_output(pool.projections, mean.to(frame.dtype))
-            read = _atlas_output(module.projections, merged, memory, tables)
+            read = _atlas_output(p, merged, memory, (keys, values))
             return {"memory": memory[:, None], "read": read[:, None], "mean": mean, "log_weight": scores.logsumexp(-1)}
 
         return _variant(attend.__name__, form)
 
     def over_history() -> Form:
-        remember, read = _multihead_attention(pool.projections), _multihead_attention(module.projections)
+        remember, read = _multihead_attention(pool.projections), _multihead_attention(p)
 
         def form(*_: Tensor) -> Outputs:
             memory = remember(pool.query.expand(B, 1, D), history.flatten(1, 2))["output"]

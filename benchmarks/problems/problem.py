@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Outputs = dict[str, Tensor]
 Form = Callable[..., Outputs]
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -59,5 +61,5 @@ class Factory:
     def integers(self, stop: int, *shape: int) -> Tensor:
         return torch.randint(stop, shape, device=self.device)
 
-    def module(self, module: torch.nn.Module) -> torch.nn.Module:
+    def module(self, module: Module) -> Module:
         return module.to(self.device, self.dtype).train(self.requires_grad).requires_grad_(self.requires_grad)

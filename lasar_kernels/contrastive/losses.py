@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lasar_kernels.checks import check_positive, check_tensor
-from lasar_kernels.contrastive.dense import dense_contrast
+from lasar_kernels.contrastive.dense import dense_contrast, dense_losses
 from lasar_kernels.contrastive.exclude import Exclude
 from lasar_kernels.contrastive.indexed import indexed_losses
 from lasar_kernels.ops import accumulation_dtype
@@ -63,10 +63,9 @@ def grouped_info_nce(
     """
     check_tensor("features", features, ("A", "D"))
     check_tensor("groups", groups, (features.shape[0],), kind="integer", beside=features)
-    groups = groups.long()
-    rows = dense_contrast(features, features, groups, groups, _as_temperature(temperature, features), Exclude.SELF)
-    counted = rows.counts > 0
-    return _reduce((rows.log_partition - rows.positive).where(counted, 0), reduction, counted)
+    temperature, summed = _as_temperature(temperature, features), reduction != "none"
+    losses, counted = dense_losses(features, features, groups.long(), temperature, Exclude.SELF, summed=summed)
+    return _reduce(losses, reduction, counted)
 
 
 def info_nce(
@@ -89,9 +88,10 @@ def info_nce(
     own = torch.arange(A, device=query.device)
 
     if negative_keys is None:
-        rows = dense_contrast(query, positive_key, own, own, temperature, Exclude.NOTHING)
-        losses = rows.log_partition - rows.positive
-    elif negative_mode == "unpaired":
+        summed = reduction != "none"
+        losses, counted = dense_losses(query, positive_key, own, temperature, Exclude.NOTHING, summed=summed)
+        return _reduce(losses, reduction, counted)
+    if negative_mode == "unpaired":
         check_tensor("negative_keys", negative_keys, ("M", D), beside=query)
         nobody = own.new_full((negative_keys.shape[0],), -1)
         others = dense_contrast(query, negative_keys, own, nobody, temperature, Exclude.NOTHING).log_partition

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lasar_kernels.contrastive.dense import Block, Rows
+from lasar_kernels.contrastive.blocks import Block, Rows
 from lasar_kernels.extension import launch
 
 

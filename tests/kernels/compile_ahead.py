@@ -67,7 +67,14 @@ def contrastive(dtype):
     backward(lk.grouped_info_nce(anchors, indices[:, 0]), anchors)
 
 
-WORKLOADS = {work.__name__: work for work in (pooling, wide_pooling, lookup, vq, attention, contrastive)}
+def projection(dtype):
+    from lasar_kernels.nn.linear import project
+
+    with torch.no_grad():
+        project(leaf(1, 1152, dtype=dtype), leaf(1152, 1152, dtype=dtype), leaf(1152, dtype=dtype))
+
+
+WORKLOADS = {work.__name__: work for work in (projection, pooling, wide_pooling, lookup, vq, attention, contrastive)}
 
 
 def compile_instead_of_launching(arch):

@@ -1,4 +1,4 @@
-"""The row kernels of the dense contrast, which `contrastive.dense` specifies. Each program owns one row."""
+"""The row kernels of the dense contrast, which `contrastive.blocks` specifies. Each program owns one row."""
 
 import functools
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.contrastive.dense import Block, Rows
+from lasar_kernels.contrastive.blocks import Block, Rows
 from lasar_kernels.contrastive.exclude import Exclude
 from lasar_kernels.contrastive.triton.normalise import radial_factor, scale_of
 from lasar_kernels.triton_common import matmul as products

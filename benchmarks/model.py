@@ -73,7 +73,8 @@ def _stage_times(model: Lasar, step: Callable[[], object], kernels: bool) -> Fig
         hook.remove()
     for name in STAGES:
         stage = model.get_submodule(name)
-        call = timed = torch.no_grad()(partial(stage, *arguments[stage]))
+        call: Callable[[], object] = torch.no_grad()(partial(stage, *arguments[stage]))
+        timed = call
         if model.device.type == "cuda":
             with torch.cuda.stream(torch.cuda.Stream()):
                 timed = graph_replay(call)

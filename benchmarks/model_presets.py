@@ -26,9 +26,9 @@ def _vit(family: str, size: int, patch: int, shape: dict[str, Any]) -> EncoderCo
 
 
 def _qwen2(shape: dict[str, Any], shared_heads: int, vocabulary: int, tied: bool) -> ReasonerConfig:
-    architecture = {"num_key_value_heads": shared_heads, "vocab_size": vocabulary, "tie_word_embeddings": tied}
-    architecture |= {"model_type": "qwen2", "rope_theta": 1e6}
-    return ReasonerConfig(architecture=architecture | shape, vocabulary=(INSTRUCTION, QUESTION, *OPTIONS))
+    sizes = {"num_key_value_heads": shared_heads, "vocab_size": vocabulary, "tie_word_embeddings": tied}
+    architecture = shape | sizes | {"model_type": "qwen2", "rope_theta": 1e6}
+    return ReasonerConfig(architecture=architecture, vocabulary=(INSTRUCTION, QUESTION, *OPTIONS))
 
 
 ARCHITECTURES = {

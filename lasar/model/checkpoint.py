@@ -1,8 +1,12 @@
 """Checkpoints: a folder of JSON and safetensors that loads offline and runs no code.
 
 lasar.json           the format's version and the `ModelConfig`
-lasar.safetensors    both encoders, fusion, memory, the heads, and any LoRA adapters
-reasoner/            the language model and its tokenizer, as Transformers saves them
+lasar.safetensors    fusion, memory, the heads, any LoRA adapters, and encoders that are not from Transformers
+reasoner/            the language model and its tokenizer
+semantic/            each encoder that is from Transformers
+geometric/
+
+Transformers renames its modules from one release to the next, so its models are left for it to write and read.
 """
 
 import json
@@ -24,6 +28,7 @@ from lasar.model.reasoner import is_adapter
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, REASONER = "lasar.json", "lasar.safetensors", "reasoner"
+ENCODERS = ("semantic", "geometric")
 
 
 def save_model(model: Lasar, path: str | Path) -> None:
@@ -41,6 +46,10 @@ def save_model(model: Lasar, path: str | Path) -> None:
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
         draft = Path(scratch, "checkpoint")
         model.reasoner.save_base(draft / REASONER)
+        for name in _encoder_folders(config):
+            encoder = getattr(model, name)
+            encoder.backbone.model.save_pretrained(draft / name)
+            config = replace(config, **{name: replace(encoder.config, name=name, architecture=None)})
         save_file({key: value.contiguous() for key, value in _own_weights(model).items()}, draft / WEIGHTS)
         description = {"format_version": FORMAT_VERSION, "config": asdict(config)}
         (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
@@ -68,7 +77,12 @@ def load_config(path: str | Path) -> ModelConfig:
         config = ModelConfig.from_dict(description["config"])
     except ValueError as error:
         raise ValueError(f"cannot read {file}: {error}") from error
-    return replace(config, reasoner=replace(config.reasoner, name=str(Path(path, REASONER).resolve())))
+    folders = {name: Path(path, name).resolve() for name in (REASONER, *_encoder_folders(config))}
+    for part in (Path(path, WEIGHTS), *folders.values()):
+        if not part.exists():
+            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {part.name}")
+    parts = {name: replace(getattr(config, name), name=str(folder)) for name, folder in folders.items()}
+    return replace(config, **parts)
 
 
 def load_model(
@@ -80,9 +94,6 @@ def load_model(
 ) -> Lasar:
     """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
     config = load_config(path)
-    for name in (WEIGHTS, REASONER):
-        if not Path(path, name).exists():
-            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {name}")
     try:
         with no_init_weights():
             model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
@@ -100,14 +111,19 @@ def load_model(
         if part is model.reasoner:
             for key, value in own.items():
                 part.get_parameter(key).detach().copy_(value)
-        else:
+        elif own:
             part.load_state_dict(own)
     return model if trainable else model.prepare_for_inference()
 
 
 def _own_weights(model: Lasar) -> dict[str, Tensor]:
+    elsewhere = (REASONER, *_encoder_folders(model.config))
     weights = model.state_dict()
-    return {key: value for key, value in weights.items() if not key.startswith("reasoner.") or is_adapter(key)}
+    return {key: value for key, value in weights.items() if key.split(".")[0] not in elsewhere or is_adapter(key)}
+
+
+def _encoder_folders(config: ModelConfig) -> list[str]:
+    return [name for name in ENCODERS if getattr(config, name).kind == "transformers"]
 
 
 def _sync(path: Path) -> None:

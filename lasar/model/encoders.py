@@ -33,7 +33,7 @@ class VisionTransformer(nn.Module):
 class Encoder(nn.Module):
     """Preprocessing, a backbone and pooling: uint8 frames [B,H,W,3] to features [B, cells of `grid`, width].
 
-    `config` describes the encoder without reference to a hub, so that a checkpoint can rebuild it offline.
+    `config` describes the encoder in full, with its architecture and preprocessing in place of a name.
     """
 
     mean: Tensor

@@ -20,12 +20,12 @@ if(LASAR_SANITIZE)
 endif()
 
 # No link-time optimization, which could move code from one instruction set into another.
-pybind11_add_module(_lasar_native NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_lasar_native NO_EXTRAS csrc/bindings.cpp csrc/scratch.cpp)
 target_compile_definitions(_lasar_native PRIVATE LASAR_ISA=portable)
 target_link_libraries(_lasar_native PRIVATE OpenMP::OpenMP_CXX)
 install(TARGETS _lasar_native LIBRARY DESTINATION .)
 
-set(KERNELS attention dense indexed kernels lookup matmul nearest pool_backward pool_forward vq)
+set(KERNELS attention dense indexed kernels lookup matmul matvec nearest pool_backward pool_forward vq)
 list(TRANSFORM KERNELS REPLACE "(.+)" "csrc/\\1.cpp")
 
 # Compiles every kernel into the namespace `name`, with the remaining arguments as flags.

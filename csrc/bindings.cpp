@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "scratch.h"
 
 namespace py = pybind11;
 
@@ -74,10 +75,13 @@ Tensor tensor_of(py::handle tensor, std::size_t dimensions) {
   if (!view.data) return view;
   view.dtype = dtype_of(tensor);
   const py::tuple shape = py::getattr(tensor, torch.shape), strides = call_method(tensor, torch.stride);
-  if (shape.size() != dimensions) throw py::value_error("expected " + std::to_string(dimensions) + " dimensions");
+  if (shape.size() > dimensions)
+    throw py::value_error("expected at most " + std::to_string(dimensions) + " dimensions");
+  const std::size_t missing = dimensions - shape.size();  // Leading dimensions of size 1 stand in for them.
   for (std::size_t axis = 0; axis < dimensions; ++axis) {
-    view.size[axis] = shape[axis].cast<Index>();
-    view.stride[axis] = view.size[axis] == 1 ? 1 : strides[axis].cast<Index>();  // Any stride fits a size of 1.
+    view.size[axis] = axis < missing ? 1 : shape[axis - missing].cast<Index>();
+    view.stride[axis] =
+        view.size[axis] == 1 ? 1 : strides[axis - missing].cast<Index>();  // Any stride fits a size of 1.
   }
   return view;
 }
@@ -138,6 +142,8 @@ PYBIND11_MODULE(_lasar_native, module) {
   });
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("select_instruction_set", [](std::size_t position) { active = &instruction_sets.at(position); });
+
+  module.def("release_scratch", release_scratch);
 
 #define X(name) define(module, #name, &Kernels::name);
   LASAR_KERNELS(X)

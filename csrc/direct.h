@@ -2,22 +2,10 @@
 // The many rows come as a list of pointers, which makes masks and gathers free.
 #pragma once
 
+#include "prefetch.h"
 #include "rows.h"
 
 namespace lasar::LASAR_ISA {
-
-// Fetches the memory that comes next, a little at each step of the arithmetic, so that the two overlap.
-struct Prefetcher {
-  std::uintptr_t address = 0, bytes_per_step = 0;
-
-  LASAR_INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    address += bytes_per_step;
-  }
-};
-struct NoPrefetcher {
-  LASAR_INLINE void step() {}
-};
 
 // The most rows that `compare_rows` and `combine_rows` serve with one pass over the many.
 constexpr int kCompareRows = kRegisters / 8, kCombineRows = kRegisters / 4;
@@ -59,7 +47,7 @@ template <class Measure, int Rows, class A, class B, class Ahead>
     for_vectors<Measure::kStep>(columns.size, [&](Index d, auto lanes) LASAR_LAMBDA {
       decltype(Measure::fetch(few, lanes)) b[4];
       LASAR_UNROLL
-      for (int j = 0; j < 4; ++j) b[j] = Measure::fetch(rows[j] + d, lanes);
+      for (int j = 0; j < 4; ++j) b[j] = Measure::fetch(rows[j] + d, lanes), ahead.reading(rows[j] + d);
       LASAR_UNROLL
       for (int i = 0; i < Rows; ++i) {
         const auto a = Measure::fetch(few + i * few_stride + columns.start + d, lanes);
@@ -95,21 +83,43 @@ void compare_rows(const Matrix& few, const B* const* many, Index count, const Ma
   }
 }
 
+// About how many steps its prefetcher takes.
+inline Index compare_steps(Index few, Index count, Index width) {
+  return (few / kCompareRows + std::popcount(std::uint64_t(few % kCompareRows))) * ceil_div(count, 4) *
+         ceil_div(width, kLanes);
+}
+
 // ---- Weighted sums of rows.
+
+constexpr int combine_vectors(Index rows) { return rows == kCombineRows ? 2 : 4; }
+
+// Two bfloat16 in one word. Rows of them are weighed by words that hold a weight for each.
+struct Bfloat16Pair {
+  Bfloat16 low, high;
+};
 
 template <int Rows, int Vectors, class B, class Lanes, class Finish, class Ahead>
 LASAR_INLINE void combine_tile(const Matrix& weights, Index first, const B* const* many, Index column, Lanes lanes,
                                const Finish& finish, Ahead& ahead) {
+  constexpr bool kPairs = std::is_same_v<B, Bfloat16Pair>;
   Floats sums[Rows][Vectors] = {};
   const float* weight = weights.row(first);
   for (Index j = 0; j < weights.columns; ++j, weight += weights.column_stride) {
     Floats b[Vectors];
     LASAR_UNROLL
-    for (int v = 0; v < Vectors; ++v) b[v] = load(many[j] + column + v * kLanes, lanes);
+    for (int v = 0; v < Vectors; ++v) {
+      if (v * kLanes * sizeof(B) % kCacheLine == 0) ahead.reading(many[j] + column + v * kLanes);
+      if constexpr (kPairs) b[v] = read<Floats>(many[j] + column + v * kLanes, lanes);
+      else b[v] = load(many[j] + column + v * kLanes, lanes);
+    }
     LASAR_UNROLL
     for (int i = 0; i < Rows; ++i) {
+      const Words a = splat<Words>(read<std::uint32_t>(weight + i * weights.row_stride));
       LASAR_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[i][v] = fma(weight[i * weights.row_stride], b[v], sums[i][v]);
+      for (int v = 0; v < Vectors; ++v) {
+        if constexpr (kPairs) sums[i][v] = fma_pairs(a, Words(b[v]), sums[i][v]);
+        else sums[i][v] = fma(Floats(a), b[v], sums[i][v]);
+      }
     }
     ahead.step();
   }
@@ -123,7 +133,7 @@ LASAR_INLINE void combine_tile(const Matrix& weights, Index first, const B* cons
 template <int Rows, class B, class Finish, class Ahead>
 [[gnu::noinline]] void combine_tiles(const Matrix weights, Index first, const B* const* many, Index width,
                                      const Finish finish, Ahead& prefetcher) {
-  constexpr int kVectors = Rows == kCombineRows ? 2 : 4;
+  constexpr int kVectors = combine_vectors(Rows);
   Ahead ahead = prefetcher;
   Index start = 0;
   for (; start + kVectors * kLanes <= width; start += kVectors * kLanes)
@@ -139,6 +149,12 @@ template <int MaxRows = kCombineRows, class B, class Finish, class Ahead = NoPre
 void combine_rows(const Matrix& weights, const B* const* many, Index width, const Finish& finish, Ahead&& ahead = {}) {
   for_tiles<MaxRows>(0, weights.rows,
                      [&]<int Rows>(Index i) { combine_tiles<Rows>(weights, i, many, width, finish, ahead); });
+}
+
+// About how many steps its prefetcher takes.
+inline Index combine_steps(Index few, Index count, Index width) {
+  const Index passes = few / kCombineRows * 2 + std::popcount(std::uint64_t(few % kCombineRows));
+  return passes * count * ceil_div(width, kLanes) / 4;
 }
 
 // A `finish` that stores the sums in a float32 matrix, or adds them to it.

@@ -51,6 +51,8 @@ void weigh_block(Matrix products, Pointer<const float> scales, Pointer<const flo
                  Pointer<float> tilts, int threads);
 void project_rows(Matrix grad, Matrix x, Pointer<const float> scales, Matrix out, int threads);
 
+void matvec(Pointer<void> x, Matrix weight, Matrix bias, Index groups, Matrix output, int threads);
+
 }  // namespace LASAR_ISA
 
 // clang-format off
@@ -58,7 +60,7 @@ void project_rows(Matrix grad, Matrix x, Pointer<const float> scales, Matrix out
   X(pool_forward) X(pool_backward)                                                    \
   X(lookup) X(attention_forward) X(attention_backward) X(vq_forward) X(vq_backward)   \
   X(indexed_forward) X(indexed_backward)                                              \
-  X(matmul) X(row_scales) X(reduce_block) X(weigh_block) X(project_rows)
+  X(matmul) X(row_scales) X(reduce_block) X(weigh_block) X(project_rows) X(matvec)
 // clang-format on
 
 // One instruction set's build of every kernel.

@@ -23,6 +23,21 @@ void lookup_directly(const Matrix& x, const Matrix& codes, Index* indices, int t
   for (Index row = 0; row < x.rows; ++row) indices[row] = search.from_distances(row, distances.row(row));
 }
 
+// Screens by a floating-point product, which needs no quantizing and seldom leaves two candidates.
+void lookup_by_floats(const Matrix& x, const Matrix& codes, const Centre& centre, Index* indices, int threads) {
+  const RowBlocks blocks(x.rows, codes, threads);
+  const Centred centred_codes(codes, centre, nullptr, threads);
+  const CodeExtents extents(centred_codes, threads);
+  const Multiplier by_codes(centred_codes.transposed(), Centred::dtype_of(x, centre), blocks, threads);
+  blocks.run([&](Index block, int team) {
+    const Span span = blocks[block];
+    const Centred rows(x.slice_rows(span), centre, nullptr, team);
+    const ScratchMatrix products(span.size, codes.rows);
+    by_codes.apply(rows, products, team, x.slice_rows(blocks[block + 1]));
+    NearestSearch(x.slice_rows(span), codes).from_products(rows, products, extents, nullptr, indices + span.start);
+  });
+}
+
 #ifdef __AVX2__
 
 // A centred row as integers: row ≈ step · integers.
@@ -51,7 +66,7 @@ Quantized quantize(const Matrix& x, Index row, const float* centre, int bias, fl
   const Floats inverse = splat(1 / step), rounder = splat(kRounder + bias);
   const float error = sum_over(round_up(size, kLanes), [&](Floats sum, Index i, auto) LASAR_LAMBDA {
     const Floats value = load(centred + i), rounded = fma(value, inverse, rounder);
-    write(integers + i, __builtin_convertvector(Ints(rounded), Vector<Element>));
+    write(integers + i, narrow<Element>(Words(rounded)));
     const Floats difference = fma(step, rounder - rounded, value);
     return fma(difference, difference, sum);
   });
@@ -88,21 +103,26 @@ class IntegerScreen {
   }
 
   // Gives up, and returns false, once it has had to measure more than `budget` codes a row.
-  bool search(const Matrix& x, Index* indices, Index budget) const {
+  bool search(const Matrix& all, Span span, Index* indices, Index budget) const {
+    const Matrix x = all.slice_rows(span), next = all.slice_rows(span_at(span.end(), span.size, all.rows));
     const ScratchMatrix centred(1, x.columns), words = integer_rows(x.rows), sums(x.rows, codes_.rows);
     const Scratch<Quantized> rows(x.rows);
     for (Index r = 0; r < x.rows; ++r)
       rows[r] = quantize(x, r, centre_.point(), kBias, centred.row(0), elements(words, r));
-    multiply_panels<Format>({words.address(0), x.rows, 4 * words.row_stride}, panels_, sums, false);
+    multiply_panels<Format>({words.address(0), x.rows, 4 * words.row_stride}, panels_, sums, false, next);
 
     NearestSearch search(x, codes_);
+    const Scratch<float> ceilings(x.rows);
     for (Index r = 0; r < x.rows; ++r) {
       const auto products = [row = sums.row(r), step = rows[r].step, steps = steps_.data(), biases = biases_.data()](
                                 Index k, auto lanes) LASAR_LAMBDA {
         const Ints sum = Ints(read<Words>(row + k, lanes) - read<Words>(biases + k, lanes));
         return __builtin_convertvector(sum, Floats) * (step * load(steps + k, lanes));
       };
-      indices[r] = search.from_products(r, rows[r].extent, extents_, rounding_bound(0), products);
+      ceilings[r] = search.bound_keys(rows[r].extent, extents_, rounding_bound(0), products, sums.row(r));
+    }
+    for (Index r = 0; r < x.rows; ++r) {
+      indices[span.start + r] = search.from_bounds(r, rows[r].extent.square, sums.row(r), ceilings[r]);
       if (search.measured() > budget * (r + 16)) return false;
     }
     return true;
@@ -122,17 +142,19 @@ class IntegerScreen {
   Scratch<float> steps_, biases_;  // The biases are int32.
 };
 
-void lookup_screened(const Matrix& x, const Matrix& codes, const Centre& centre, Index* indices, int threads) {
+// The screen's margin grows with the root of the width. Bytes let too many codes through beyond this.
+bool tries_bytes(const Matrix& codes) { return kHasBfloat16 && codes.columns <= 5000; }
+
+void lookup_by_integers(const Matrix& x, const Matrix& codes, const Centre& centre, Index* indices, int threads) {
   const RowBlocks blocks(x.rows, Matrix{}, threads);
   const Scratch<bool> done(blocks.count(), false);
 #ifdef __AVX512VNNI__
   // Bytes are twice as fast as shorts, unless they let too many codes through, as a few large dimensions make them do.
-  if (codes.columns < 1 << 17) {
+  if (tries_bytes(codes)) {
     const IntegerScreen<Int8Format> screen(codes, centre, threads);
     std::atomic<bool> worthwhile = true;
     blocks.run([&](Index block, int) {
-      if (worthwhile)
-        done[block] = screen.search(x.slice_rows(blocks[block]), indices + blocks[block].start, 2 + codes.rows / 24);
+      if (worthwhile) done[block] = screen.search(x, blocks[block], indices, 2 + codes.rows / 24);
       if (!done[block]) worthwhile = false;
     });
     if (worthwhile) return;
@@ -140,26 +162,17 @@ void lookup_screened(const Matrix& x, const Matrix& codes, const Centre& centre,
 #endif
   const IntegerScreen<Int16Format> screen(codes, centre, threads);
   blocks.run([&](Index block, int) {
-    if (!done[block]) screen.search(x.slice_rows(blocks[block]), indices + blocks[block].start, 1 + codes.rows);
+    if (!done[block]) screen.search(x, blocks[block], indices, 1 + codes.rows);
   });
 }
 
-#else
-
-void lookup_screened(const Matrix& x, const Matrix& codes, const Centre& centre, Index* indices, int threads) {
-  const RowBlocks blocks(x.rows, codes, threads);
-  const Centred centred_codes(codes, centre, nullptr, threads);
-  const CodeExtents extents(centred_codes, threads);
-  const Multiplier by_codes(centred_codes.transposed(), Centred::dtype_of(x, centre), blocks, threads);
-  blocks.run([&](Index block, int team) {
-    const Span span = blocks[block];
-    const Centred rows(x.slice_rows(span), centre, nullptr, team);
-    const ScratchMatrix products(span.size, codes.rows);
-    by_codes.apply(rows, products, team);
-    NearestSearch search(x, codes);
-    for (Index r = 0; r < span.size; ++r)
-      indices[span.start + r] = search.from_products(span.start + r, squared_norm(rows, r), extents, products.row(r));
-  });
+// Whether the cheaper product repays quantizing the rows and the codebook, and measuring more candidates.
+// The costs are cycles for each element of `x`, measured on Zen 5.
+bool integers_pay(const Matrix& x, const Matrix& codes, const Centre& centre) {
+  const bool halves = weight_dtype(x.dtype) == DType::bfloat16 && codes.dtype == x.dtype && !centre.far();
+  const double per_code = 0.5 / kLanes, K = codes.rows;
+  const double saved = per_code * K * ((halves ? 0.5 : 1) - (tries_bytes(codes) ? 0.25 : 0.5));
+  return saved > 0.8 + 200.0 / x.columns + 0.5 * K / x.rows;
 }
 
 #endif
@@ -169,8 +182,12 @@ void lookup_screened(const Matrix& x, const Matrix& codes, const Centre& centre,
 void lookup(Matrix x, Matrix codes, Pointer<Index> indices, int threads) {
   constexpr Index kFewRows = 24;
   if (x.rows <= kFewRows) return lookup_directly(x, codes, indices, threads);
-  lookup_screened(x, codes, Centre(codes), indices,
-                  threads_for(x.rows * (codes.rows + 16) * (x.columns + 64) / 4, threads));
+  threads = threads_for(x.rows * (codes.rows + 16) * (x.columns + 64) / 2, threads);
+  const Centre centre(codes);
+#ifdef __AVX2__
+  if (integers_pay(x, codes, centre)) return lookup_by_integers(x, codes, centre, indices, threads);
+#endif
+  lookup_by_floats(x, codes, centre, indices, threads);
 }
 
 }  // namespace lasar::LASAR_ISA

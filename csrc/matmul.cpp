@@ -78,11 +78,12 @@ void pack(const Matrix& b, const Panels& panels, int threads) {
 }
 
 template <class Format>
-void multiply_packed(const Matrix& a, const Panels& b, const Matrix& out, bool accumulate) {
+void multiply_packed(const Matrix& a, const Panels& b, const Matrix& out, bool accumulate,
+                     const Upcoming& upcoming = {}) {
   for (Index first = 0; first < a.rows; first += RowBlocks::kMaxRows) {
     const Span rows = span_at(first, RowBlocks::kMaxRows, a.rows);
     with_words<Format>(a.slice_rows(rows), [&](const WordRows& words) {
-      multiply_panels<Format>(words, b, out.slice_rows(rows), accumulate);
+      multiply_panels<Format>(words, b, out.slice_rows(rows), accumulate, upcoming);
     });
   }
 }
@@ -112,11 +113,12 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& out, bool 
   const bool paired = weight_dtype(a.dtype) == DType::bfloat16 && b.dtype == a.dtype && a.column_stride == 1;
   const ScratchMatrix left = float_copy(paired ? a.slice_rows({0, 0}) : a), dots(a.rows, kChunk);
   const auto columns = list_rows<T>(b.transposed());
+  DistancePrefetcher ahead(16 * b.column_stride * sizeof(T));
   for (Index first = 0; first < b.columns; first += kChunk) {
     const Index count = std::min(kChunk, b.columns - first);
-    if (!paired) compare_rows<Dot, float>(left, columns + first, count, dots);
+    if (!paired) compare_rows<Dot, float>(left, columns + first, count, dots, ahead);
     else if constexpr (kHasBfloat16 && std::is_same_v<T, Bfloat16>)
-      compare_rows<Bfloat16Dot, T>(a, columns + first, count, dots);
+      compare_rows<Bfloat16Dot, T>(a, columns + first, count, dots, ahead);
     const Into finish(out, accumulate);
     for (Index row = 0; row < a.rows; ++row)
       for_vectors(count, [&](Index i, auto lanes) { finish(row, first + i, load(dots.row(row) + i, lanes), lanes); });
@@ -126,21 +128,22 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& out, bool 
 // For a few rows in `a`, and a `b` whose rows are contiguous.
 template <class T>
 void multiply_by_sums(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate) {
-  constexpr Index kChunk = 32;  // The hardware prefetches only so many rows at once.
+  constexpr Index kChunk = 16;
+  DistancePrefetcher ahead(kChunk * b.row_stride * sizeof(T));
   const ScratchMatrix left = float_copy(a);
   const auto rows = list_rows<T>(b);
   for (Index first = 0; first < b.rows; first += kChunk) {
     const Matrix weights = left.slice_columns(span_at(first, kChunk, b.rows));
-    combine_rows(weights, rows + first, b.columns, Into(out, accumulate || first > 0));
+    combine_rows(weights, rows + first, b.columns, Into(out, accumulate || first > 0), ahead);
   }
 }
 
 void multiply(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate) {
-  constexpr Index kFewRows = 16;
-  if (a.rows > kFewRows)
+  const bool by_dots = b.row_stride == 1 && (b.column_stride != 1 || b.columns == 1);
+  const Index few_rows = by_dots ? 24 : weight_dtype(b.dtype) == DType::bfloat16 ? 4 : 8;
+  if (a.rows > few_rows)
     return with_format(a.dtype, b.dtype, [&]<class Format>() { multiply_blocked<Format>(a, b, out, accumulate); });
   with_type(b.dtype, [&]<class T>() {
-    const bool by_dots = b.row_stride == 1 && (b.column_stride != 1 || b.columns == 1);
     by_dots ? multiply_by_dots<T>(a, b, out, accumulate) : multiply_by_sums<T>(a, b, out, accumulate);
   });
 }
@@ -170,9 +173,9 @@ Multiplier::Multiplier(const Matrix& b, DType left_dtype, const RowBlocks& block
   });
 }
 
-void Multiplier::apply(const Matrix& a, const Matrix& out, int threads) const {
+void Multiplier::apply(const Matrix& a, const Matrix& out, int threads, const Upcoming& upcoming) const {
   if (!panels_) return matmul(a, b_, out, false, threads);
-  with_format(a.dtype, b_.dtype, [&]<class Format>() { multiply_packed<Format>(a, *panels_, out, false); });
+  with_format(a.dtype, b_.dtype, [&]<class Format>() { multiply_packed<Format>(a, *panels_, out, false, upcoming); });
 }
 
 }  // namespace lasar::LASAR_ISA

@@ -20,8 +20,7 @@ double exact_squared_distance(const float* x, const T* code, Index size) {
 }  // namespace
 
 // Makes candidates of the codes whose value is not above `limit`.
-void NearestSearch::collect(float limit) {
-  const float* values = values_.row(0);
+void NearestSearch::collect(const float* values, float limit) {
   Index* candidates = candidates_;
   const Index codes = codes_.rows;
   Index count = 0;
@@ -51,35 +50,58 @@ float NearestSearch::distance_limit(float least) const {
   return least * (1 + 2 * row_rounding_bound(x_.columns)) + kUnderflow;
 }
 
-// The second sieve. `values_` holds a floor under each code's key, and `square` is the row's computed squared norm.
-Index NearestSearch::remeasure(Index row, float square) {
-  float* values = values_.row(0);
+// The second sieve.
+Index NearestSearch::remeasure(Index row, float square, const float* floors) {
+  float* distances = distances_.row(0);
   load_row(x_, row, row_.row(0));
   if (count_ > 4) {
     // The true key of the likeliest code is a lower ceiling than any from the product, and rules out most others.
-    const auto lower = [&](Index j, Index k) { return values[j] < values[k]; };
-    float distance[4];
-    measure(std::min_element(candidates_.data(), candidates_ + count_, lower), 1, distance);
+    const auto lower = [&](Index j, Index k) { return floors[j] < floors[k]; };
+
+    measure(std::min_element(candidates_.data(), candidates_ + count_, lower), 1, distances);
     const float ceiling =
-        (distance_limit(distance[0]) - square * (1 - row_rounding_bound(x_.columns)) + kUnderflow) / 2;
-    count_ = std::remove_if(candidates_.data(), candidates_ + count_, [&](Index k) { return values[k] > ceiling; }) -
+        (distance_limit(distances[0]) - square * (1 - row_rounding_bound(x_.columns)) + kUnderflow) / 2;
+    count_ = std::remove_if(candidates_.data(), candidates_ + count_, [&](Index k) { return floors[k] > ceiling; }) -
              candidates_;
     if (count_ == 1) return candidates_[0];
   }
-  measure(candidates_, count_, values);
-  const float limit = distance_limit(-max_in(values, -1, count_));
+  measure(candidates_, count_, distances);
+  const float limit = distance_limit(-max_in(distances, -1, count_));
   Index kept = 0;
   for (Index i = 0; i < count_; ++i) {
     candidates_[kept] = candidates_[i];
-    kept += !(values[i] > limit);
+    kept += !(distances[i] > limit);
   }
   count_ = kept;
   return settle();
 }
 
+Index NearestSearch::from_bounds(Index row, float square, const float* floors, float ceiling) {
+  collect(floors, ceiling);
+  return count_ == 1 ? candidates_[0] : remeasure(row, square, floors);
+}
+
+void NearestSearch::from_products(const Matrix& rows, const Matrix& products, const CodeExtents& codes,
+                                  const bool* mask, Index* indices) {
+  // Each step ends in a long reduction. Taking several rows through it at a time lets those overlap.
+  constexpr Index kBatch = 8;
+  const ScratchMatrix floors(kBatch, codes_.rows);
+  for (Index first = 0; first < rows.rows; first += kBatch) {
+    const Index count = std::min(kBatch, rows.rows - first);
+    float squares[kBatch], ceilings[kBatch];
+    for (Index i = 0; i < count; ++i) squares[i] = squared_norm(rows, first + i);
+    for (Index i = 0; i < count; ++i) {
+      const auto fetch = [row = products.row(first + i)](Index k, auto lanes)
+                             LASAR_LAMBDA { return load(row + k, lanes); };
+      ceilings[i] = bound_keys({squares[i]}, codes, rounding_bound(x_.columns), fetch, floors.row(i));
+    }
+    for (Index i = 0, row = first; i < count; ++i, ++row)
+      indices[row] = mask && !mask[row] ? -1 : from_bounds(row, squares[i], floors.row(i), ceilings[i]);
+  }
+}
+
 Index NearestSearch::from_distances(Index row, const float* distances) {
-  std::copy_n(distances, codes_.rows, values_.row(0));
-  collect(distance_limit(-max_in(distances, -1, codes_.rows)));
+  collect(distances, distance_limit(-max_in(distances, -1, codes_.rows)));
   load_row(x_, row, row_.row(0));
   return settle();
 }

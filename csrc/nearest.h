@@ -51,16 +51,22 @@ struct CodeExtents {
 class NearestSearch {
  public:
   NearestSearch(const Matrix& x, const Matrix& codes)
-      : x_(x), codes_(codes), row_(1, x.columns), values_(1, codes.rows), candidates_(codes.rows), rows_(codes.rows) {}
+      : x_(x),
+        codes_(codes),
+        row_(1, x.columns),
+        distances_(1, codes.rows),
+        candidates_(codes.rows),
+        rows_(codes.rows) {}
 
-  // `products(k, lanes)` is a vector of dot products of the row with the codes from k on, summed with a relative
-  // error of at most `rounding`.
+  // The first sieve. `products(k, lanes)` is a vector of dot products of a row with the codes from k on, summed with a
+  // relative error of at most `rounding`. Stores a floor under each code's key, and returns a ceiling over the least.
   template <class Products>
-  Index from_products(Index row, Extent extent, const CodeExtents& codes, float rounding, const Products& products) {
+  LASAR_INLINE float bound_keys(Extent extent, const CodeExtents& codes, float rounding, const Products& products,
+                                float* floors) const {
     const float norm = norm_bound(extent.square, x_.columns), own_rounding = row_rounding_bound(x_.columns);
     const Floats per_norm = splat(extent.error + rounding * norm), per_error = splat(norm + extent.error);
     const float *half_squares = codes.half_squares, *norms = codes.norms, *errors = codes.errors;
-    float* floors = values_.row(0);
+
     Floats ceilings = splat(-kInfinity);  // Negated, like the keys.
     for_vectors(codes_.rows, [&](Index k, auto lanes) LASAR_LAMBDA {
       const Floats closeness = products(k, lanes) - load(half_squares + k, lanes), code_norm = load(norms + k, lanes);
@@ -68,32 +74,32 @@ class NearestSearch {
       ceilings = max(only(lanes, closeness - radius, ceilings), ceilings);
       store(floors + k, -closeness - radius);
     });
-    collect(-max_of(ceilings));
-    return count_ == 1 ? candidates_[0] : remeasure(row, extent.square);
+    return -max_of(ceilings);
   }
 
-  // For the output of a floating-point product.
-  Index from_products(Index row, float square, const CodeExtents& codes, const float* products) {
-    const auto fetch = [=](Index k, auto lanes) LASAR_LAMBDA { return load(products + k, lanes); };
-    return from_products(row, {square}, codes, rounding_bound(x_.columns), fetch);
-  }
+  // From the results of `bound_keys` and the row's computed squared norm.
+  Index from_bounds(Index row, float square, const float* floors, float ceiling);
 
-  // For the row's float32 squared distance to every code.
+  // For all rows that `mask` keeps, from the floating-point product of `rows`, which may be centred, with the codes.
+  void from_products(const Matrix& rows, const Matrix& products, const CodeExtents& codes, const bool* mask,
+                     Index* indices);
+
+  // From the row's float32 squared distance to every code.
   Index from_distances(Index row, const float* distances);
 
   // How many codes the first sieve has let through to be measured, over all rows.
   Index measured() const { return measured_; }
 
  private:
-  void collect(float limit);
-  Index remeasure(Index row, float square);
+  void collect(const float* values, float limit);
+  Index remeasure(Index row, float square, const float* floors);
   void measure(const Index* candidates, Index count, float* distances);
   float distance_limit(float least) const;
   Index settle();
 
   Matrix x_, codes_;
-  ScratchMatrix row_, values_;  // The row in float32, and a value for each code.
-  Scratch<Index> candidates_;   // In ascending order.
+  ScratchMatrix row_, distances_;  // The row in float32, and its distance to each candidate.
+  Scratch<Index> candidates_;      // In ascending order.
   Scratch<const void*> rows_;
   Index count_ = 0, measured_ = 0;
 };

@@ -4,8 +4,8 @@
 // instruction that multiplies words and adds the result to 32-bit sums. All else is the same for each.
 #pragma once
 
-#include "runtime.h"
-#include "simd.h"
+#include "parallel.h"
+#include "prefetch.h"
 
 namespace lasar::LASAR_ISA {
 
@@ -104,12 +104,14 @@ class Panels {
   Scratch<std::uint32_t> words_;
 };
 
+constexpr int tile_rows(Index vectors) { return vectors == Panels::kMaxVectors ? 6 : 8; }
+
 // Multiplies all rows of `a` by `depth` words of one panel. The sums of a tile never leave the registers.
 template <class Format, int Vectors>
 [[gnu::noinline]] void multiply_panel(const WordRows a, const std::uint32_t* panel, Index depth, float* out,
-                                      Index out_stride, Index columns, bool accumulate) {
+                                      Index out_stride, Index columns, bool accumulate, Upcoming& upcoming) {
   using Sums = typename Format::Sums;
-  constexpr int kRows = Vectors == Panels::kMaxVectors ? 6 : 8;
+  constexpr int kRows = tile_rows(Vectors);
   for (Index first = 0; first < a.rows; first += kRows) {
     const char* rows[kRows];
     LASAR_UNROLL
@@ -121,6 +123,7 @@ template <class Format, int Vectors>
     }
 
     Sums sums[kRows][Vectors] = {};
+    Prefetcher ahead = upcoming.take(depth, out);
     Index offset = 0;
     for (const std::uint32_t* words = panel; words != panel + depth * Vectors * kLanes; words += Vectors * kLanes) {
       Words b[Vectors];
@@ -133,6 +136,7 @@ template <class Format, int Vectors>
         for (int v = 0; v < Vectors; ++v) sums[i][v] = Format::add(word, b[v], sums[i][v]);
       }
       offset += a.word_stride;
+      ahead.step();
     }
 
     LASAR_UNROLL
@@ -153,7 +157,8 @@ template <class Format, int Vectors>
 
 // out (+)= a · b, for a block of rows that fits the cache. An integer format leaves the bits of int32 sums in `out`.
 template <class Format>
-void multiply_panels(const WordRows& a, const Panels& b, const Matrix& out, bool accumulate) {
+void multiply_panels(const WordRows& a, const Panels& b, const Matrix& out, bool accumulate, Upcoming upcoming = {}) {
+  upcoming.pace(b.depth * ceil_div(b.columns, b.width) * ceil_div(a.rows, tile_rows(b.width / kLanes)));
   const Index blocks = ceil_div(b.depth, kDepthBlock);
   for (Index block = 0; block < blocks; ++block) {
     const Span words = share(b.depth, block, blocks);
@@ -163,7 +168,8 @@ void multiply_panels(const WordRows& a, const Panels& b, const Matrix& out, bool
       [&]<int... V>(std::integer_sequence<int, V...>) {
         constexpr decltype(&multiply_panel<Format, 1>) by_width[] = {multiply_panel<Format, V + 1>...};
         by_width[stride / kLanes - 1](slice, b.panel(column) + words.start * stride, words.size, out.row(0) + column,
-                                      out.row_stride, std::min(b.width, b.columns - column), accumulate || block > 0);
+                                      out.row_stride, std::min(b.width, b.columns - column), accumulate || block > 0,
+                                      upcoming);
       }(std::make_integer_sequence<int, Panels::kMaxVectors>{});
     }
   }

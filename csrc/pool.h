@@ -28,12 +28,9 @@ struct Episodes {
   }
 
   // A chunk is read from memory once and then from the second cache, which also has to hold the next one.
-  Index chunk_tokens() const { return std::clamp<Index>((128 << 10) / (D * size_of(tokens.dtype)) / 8 * 8, 16, 256); }
+  Index chunk_tokens() const { return std::clamp<Index>((224 << 10) / (D * size_of(tokens.dtype)) / 8 * 8, 16, 256); }
 
   Index work() const { return B * T * (N + 8) * (D + 32) * (H + 4); }
-
-  // Each episode goes to one thread where they spread evenly. Otherwise all threads share each.
-  int team(int threads) const { return spreads_evenly(B, threads) ? 1 : threads; }
 
   // A team takes this many frames between two steps of the recurrence: few enough that their sums stay in the cache.
   Index wave_frames(int team) const {
@@ -42,7 +39,8 @@ struct Episodes {
 
   // Into how many pieces to cut each of `frames` frames, so that each of a team gets the same work.
   Index pieces_per_frame(Index frames, int team) const {
-    return spreads_evenly(frames, team) ? 1 : std::min<Index>(team / std::gcd<Index>(frames, team), ceil_div(N, 16));
+    return count_apart(frames, team) == frames ? 1
+                                               : std::min<Index>(team / std::gcd<Index>(frames, team), ceil_div(N, 16));
   }
 
   Tensor tokens;
@@ -71,22 +69,14 @@ struct Chunk {
     }
   }
 
-  // A prefetcher that gets through as many tokens as this chunk has, from `next` on, in `steps` steps.
-  Prefetcher prefetcher(const void* next, Index width, Index steps) const {
-    const Index bytes_per_step =
-        std::min<Index>(ceil_div(count * width * sizeof(Token), std::max<Index>(steps, 1)), 64);
-    return {reinterpret_cast<std::uintptr_t>(next), std::uintptr_t(bytes_per_step)};
+  // Fetches as many tokens as this chunk has, from `next` on, in `steps` steps.
+  Prefetcher prefetcher(const Token* next, Index width, Index steps) const {
+    return {next, count * width * Index{sizeof(Token)}, steps};
   }
 
   Scratch<const Token*> rows;
   Scratch<Index> positions;
   Index count = 0, end = 0;
 };
-
-// About how many steps of their prefetcher `compare_rows` and `combine_rows` take for a `few` × `many` × `width`
-// product.
-constexpr Index product_steps(Index few, Index many, Index width) {
-  return few * many * width / (kLanes * kRegisters / 2);
-}
 
 }  // namespace lasar::LASAR_ISA

@@ -5,6 +5,12 @@
 namespace lasar::LASAR_ISA {
 namespace {
 
+// Rounds two rows into one of `Bfloat16Pair`s, in whole vectors.
+[[maybe_unused]] void pair_up(const float* low, const float* high, float* pairs, Index size) {
+  for (Index i = 0; i < size; i += kLanes)
+    write(pairs + i, widen(to_bfloat16(load(low + i))) | widen(to_bfloat16(load(high + i))) << 16);
+}
+
 // One thread's work on pieces of frames, and its part of the queries' gradient.
 template <class Token>
 class PieceDifferentiator {
@@ -12,22 +18,30 @@ class PieceDifferentiator {
   PieceDifferentiator(const Episodes& episodes, const Matrix& queries, const float* scores, const double* log_weights,
                       Token* grad_tokens)
       : episodes_(episodes),
+        queries_(queries),
         scores_(scores),
         log_weights_(log_weights),
         grad_tokens_(grad_tokens),
+
         chunk_(episodes.chunk_tokens()),
         factors_(2 * episodes.H, episodes.chunk_tokens()),
         recent_(episodes.H, episodes.D),
+        pairs_(kPaired && grad_tokens ? episodes.H : 0, episodes.D),
         directions_(2 * episodes.H),
-        total_(episodes.H * episodes.D, 0) {
-    for (Index h = 0; h < episodes.H; ++h) directions_[episodes.H + h] = queries.row(h);
-  }
+        total_(episodes.H * episodes.D, 0) {}
 
   // `carried` is the frame's G [H,D] and `baselines` its C [H].
   void run(Index f, Span tokens, const Matrix& carried, const float* baselines) {
     const Index H = episodes_.H, N = episodes_.N, D = episodes_.D;
     Token* grad_frame = grad_tokens_ ? grad_tokens_ + f * N * D : nullptr;
-    for (Index h = 0; h < H; ++h) directions_[h] = carried.row(h);
+    for (Index h = 0; h < H && grad_frame; ++h) {
+      if constexpr (kPaired) {
+        pair_up(carried.row(h), queries_.row(h), pairs_.row(h), D);
+        directions_[h] = pairs_.row<Bfloat16Pair>(h);
+      } else {
+        directions_[h] = carried.row(h), directions_[H + h] = queries_.row(h);
+      }
+    }
     for (Index n = tokens.start; n < tokens.end() && grad_frame && episodes_.mask; ++n)
       if (!episodes_.mask[f * N + n]) std::memset(grad_frame + n * D, 0, D * sizeof(Token));
 
@@ -35,7 +49,9 @@ class PieceDifferentiator {
       const Index count = chunk_.count;
       const Token* next = chunk_.end < N ? episodes_.frame(f).row<Token>(chunk_.end)
                                          : episodes_.frame(std::max<Index>(f - 1, 0)).row<Token>(0);
-      Prefetcher ahead = chunk_.prefetcher(next, D, product_steps(H, count, D) * (grad_frame ? 4 : 2));
+      // The first two products fetch the rows that the third will write, and the third fetches the next tokens.
+      const Index steps = compare_steps(H, count, D) + combine_steps(H, count, D);
+      Prefetcher ahead = chunk_.prefetcher(grad_frame ? grad_frame + chunk_.positions[0] * D : next, D, steps);
       const Matrix factors = factors_.slice_columns({0, count}), slopes = factors.slice_rows({H, H});
 
       compare_rows<Dot, float>(carried, chunk_.rows.data(), count, slopes, ahead);
@@ -45,7 +61,12 @@ class PieceDifferentiator {
       if (!grad_frame) return;
       const auto finish = [=, positions = chunk_.positions.data()](Index j, Index d, Floats sum, auto lanes)
                               LASAR_LAMBDA { store(grad_frame + positions[j] * D + d, sum, lanes); };
-      combine_rows(factors.transposed(), directions_.data(), D, finish, ahead);
+      if constexpr (kPaired) {
+        for (Index h = 0; h < H; ++h) pair_up(factors.row(h), slopes.row(h), factors.row(h), count);
+      }
+      const Matrix weights = factors.slice_rows({0, kPaired ? H : 2 * H}).transposed();
+      ahead = chunk_.prefetcher(next, D, combine_steps(count, weights.columns, D));
+      combine_rows(weights, directions_.data(), D, finish, ahead);
     });
   }
 
@@ -55,6 +76,8 @@ class PieceDifferentiator {
   }
 
  private:
+  // Only dx is formed in bfloat16. The other products cancel wherever the tokens share an offset.
+  static constexpr bool kPaired = kHasBfloat16 && std::is_same_v<Token, Bfloat16>;
   static constexpr int kChunksPerFlush = 128;  // A longer float32 sum would lose digits.
 
   // Stores the weights w, and turns x·G into ds = w (x·G − C).
@@ -84,12 +107,15 @@ class PieceDifferentiator {
   }
 
   const Episodes& episodes_;
+  Matrix queries_;
   const float* scores_;
   const double* log_weights_;
   Token* grad_tokens_;
+
   Chunk<Token> chunk_;
-  ScratchMatrix factors_, recent_;    // w above ds; the latest chunks' part of dq
-  Scratch<const float*> directions_;  // the rows of G and of the queries, which the factors weigh
+  ScratchMatrix factors_, recent_;  // w above ds; the latest chunks' part of dq
+  ScratchMatrix pairs_;             // G and the queries as `Bfloat16Pair`s
+  Scratch<const std::conditional_t<kPaired, Bfloat16Pair, float>*> directions_;  // their rows, which the factors weigh
   Scratch<double> total_;
   int recent_chunks_ = 0;
 };
@@ -104,55 +130,54 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
   const Episodes episodes(tokens, mask, queries.rows);
   const Index T = episodes.T, H = episodes.H, D = episodes.D;
   threads = threads_for(episodes.work(), threads);
-  const int team = episodes.team(threads);
-  const Index wave_frames = episodes.wave_frames(team);
+
   const ScratchMatrix float_queries = float_copy(queries);
   const Scratch<float> zeros(D, 0);
 
-  // Runs head `h` back through a wave of episode `b`. Frame t uses row t mod `wave_frames` of each head.
-  const auto recur = [&](Index b, Index h, Span wave, const Matrix& carried, float* baselines, double& baseline) {
-    for (Index t = wave.end() - 1; t >= wave.start; --t) {
-      const Index at = (b * T + t) * H + h, row = t % wave_frames * H + h;
-      const float* later = carried.row((t + 1) % wave_frames * H + h);
-      double kept = 1;
-      if (t + 1 < T) {
-        kept = log_weights[at] == -kInfinity ? 0 : std::exp(log_weights[at] + log_decay - log_weights[at + H]);
-      } else {
-        later = last_carried ? last_carried + (b * H + h) * D : zeros;
-        baseline = last_baseline ? last_baseline[b * H + h] : 0;
-      }
-      baseline = float(kept) * baseline + with_type(grad_pooled.dtype, [&]<class Grad>() {
-                   const Grad* grad = static_cast<const Grad*>(grad_pooled.data) + at * D;
-                   const float* own = pooled + at * D;
-                   return sum_over(D, [&, target = carried.row(row), share = float(kept)](Floats sum, Index d,
-                                                                                          auto lanes) LASAR_LAMBDA {
-                     const Floats g = load(grad + d, lanes);
-                     store(target + d, fma(share, load(later + d, lanes), g));
-                     return fma(g, load(own + d, lanes), sum);
-                   });
-                 });
-      baselines[row] = baseline;
+  // Takes head `h` of episode `b` back to frame `t`, which has row t mod `wave_frames` of each head.
+  const auto recur = [&](Index b, Index t, Index h, const Matrix& carried, float* baselines, double& baseline) {
+    const Index wave_frames = carried.rows / H, at = (b * T + t) * H + h, row = t % wave_frames * H + h;
+    const float* later = carried.row((t + 1) % wave_frames * H + h);
+    double kept = 1;
+    if (t + 1 < T) {
+      kept = log_weights[at] == -kInfinity ? 0 : std::exp(log_weights[at] + log_decay - log_weights[at + H]);
+    } else {
+      later = last_carried ? last_carried + (b * H + h) * D : zeros;
+      baseline = last_baseline ? last_baseline[b * H + h] : 0;
     }
+    baseline = float(kept) * baseline + with_type(grad_pooled.dtype, [&]<class Grad>() {
+                 const Grad* grad = static_cast<const Grad*>(grad_pooled.data) + at * D;
+                 const float* own = pooled + at * D;
+                 return sum_over(D, [&, target = carried.row(row), share = float(kept)](Floats sum, Index d, auto lanes)
+                                        LASAR_LAMBDA {
+                                          const Floats g = load(grad + d, lanes);
+                                          store(target + d, fma(share, load(later + d, lanes), g));
+                                          return fma(g, load(own + d, lanes), sum);
+                                        });
+               });
+    baselines[row] = baseline;
   };
 
   with_type(tokens.dtype, [&]<class Token>() {
     // Work is dealt out in advance, so that the queries' gradient is summed in the same order on every run.
     std::vector<std::optional<PieceDifferentiator<Token>>> workers(threads);
-    parallel_for(threads / team, threads, [&](Index group) {
-      const Span own_episodes = share(episodes.B, group, threads / team);
+    const auto run_episodes = [&](Span own_episodes, Index first_worker, int team) {
+      const Index wave_frames = episodes.wave_frames(team);
       const ScratchMatrix carried(wave_frames * H, D);
       const Scratch<float> baselines(wave_frames * H);
-      const Scratch<double> running_baselines(H);
+      constexpr Index kApart = kCacheLine / sizeof(double);
+      const Scratch<double> running_baselines(H * kApart);
       for (Index b = own_episodes.end() - 1; b >= own_episodes.start; --b) {
         for (Index first = (T - 1) / wave_frames * wave_frames; first >= 0; first -= wave_frames) {
           const Span wave = span_at(first, wave_frames, T);
           parallel_spans(H, 16 * wave.size * (D + 64), team, [&](Span heads) {
-            for (Index h = heads.start; h < heads.end(); ++h)
-              recur(b, h, wave, carried, baselines, running_baselines[h]);
+            for (Index t = wave.end() - 1; t >= wave.start; --t)
+              for (Index h = heads.start; h < heads.end(); ++h)
+                recur(b, t, h, carried, baselines, running_baselines[h * kApart]);
           });
           const Index pieces = episodes.pieces_per_frame(wave.size, team);
           parallel_for(team, team, [&](Index member) {
-            auto& worker = workers[group + member];
+            auto& worker = workers[first_worker + member];
             if (!worker)
               worker.emplace(episodes, float_queries, scores, log_weights, static_cast<Token*>(grad_tokens.data));
             const Span own = share(wave.size * pieces, member, team);
@@ -168,7 +193,11 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
           first_baseline[b * H + h] = baselines[h];
         }
       }
-    });
+    };
+    const Index apart = count_apart(episodes.B, threads);
+    if (apart > 0)
+      parallel_for(threads, threads, [&](Index worker) { run_episodes(share(apart, worker, threads), worker, 1); });
+    run_episodes({apart, episodes.B - apart}, 0, threads);
 
     const Scratch<double> total(H * D, 0);
     for (auto& worker : workers)

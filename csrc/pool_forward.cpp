@@ -63,13 +63,14 @@ class PieceSummer {
       std::fill_n(saved_scores_ + (f * H + h) * N + tokens.start, tokens.size, -kInfinity);
 
     chunk_.for_each(episodes_, f, tokens, [&] {
-      const Index count = chunk_.count, steps = product_steps(H, count, D);
+      const Index count = chunk_.count;
       const bool paired_scores = queries_.dtype == DType::bfloat16;
       const Token* next = chunk_.end < N
                               ? episodes_.frame(f).row<Token>(chunk_.end)
                               : episodes_.frame(std::min(f + 1, episodes_.B * episodes_.T - 1)).row<Token>(0);
-      Prefetcher ahead =
-          chunk_.prefetcher(next, D, (paired_scores ? steps / 2 : steps) + (kPaired ? steps / 2 : steps));
+      const Index steps =
+          compare_steps(H, count, paired_scores ? D / 2 : D) + combine_steps(H, kPaired ? count / 2 : count, D);
+      Prefetcher ahead = chunk_.prefetcher(next, D, steps);
 
       if (!paired_scores) compare_rows<Dot, float>(queries_, chunk_.rows.data(), count, scores_, ahead);
       else if constexpr (kPaired) compare_rows<Bfloat16Dot, Token>(queries_, chunk_.rows.data(), count, scores_, ahead);
@@ -156,11 +157,11 @@ struct PastWeight {
   double log() const { return peak + std::log(sum); }
 };
 
-// to = blend.past · from + blend.piece · sums, also in float32 in `sums`.
-void blend_mean(const double* from, PastWeight::Blend blend, float* sums, double* to, Index size) {
-  if (blend.piece == 0) std::fill_n(sums, size, 0);
+// to = blend.past · from + blend.piece · sums, also stored in float32 in `mean`. `sums` is not read if its factor is 0.
+void blend_mean(const double* from, PastWeight::Blend blend, const float* sums, double* to, float* mean, Index size) {
+  if (blend.piece == 0) std::fill_n(mean, size, 0), sums = mean;
 #pragma omp simd
-  for (Index d = 0; d < size; ++d) sums[d] = to[d] = blend.past * from[d] + blend.piece * sums[d];
+  for (Index d = 0; d < size; ++d) mean[d] = to[d] = blend.past * from[d] + blend.piece * sums[d];
 }
 
 }  // namespace
@@ -202,21 +203,29 @@ void pool_forward(Tensor tokens, Matrix queries, Pointer<const double> mean, Poi
           }
         });
         parallel_spans(H, 16 * frames * pieces * (D + 64), team, [&](Span heads) {
-          for (Index h = heads.start; h < heads.end(); ++h) {
-            PastWeight past = pasts[h];
-            double* state = new_mean + (b * H + h) * D;
-            const double* previous = first > 0 ? state : mean ? mean + (b * H + h) * D : nothing;
-            for (Index t = 0, row = h; t < frames; ++t) {
+          const Scratch<float> latest(D);
+          const Scratch<PastWeight> own_pasts(heads.size);  // Neighbours in `pasts` share a cache line.
+          std::copy_n(pasts + heads.start, heads.size, own_pasts.data());
+          for (Index t = first; t < first + frames; ++t) {
+            for (Index h = heads.start; h < heads.end(); ++h) {
+              const Index at = (b * T + t) * H + h;
+              PastWeight& past = own_pasts[h - heads.start];
+              double* state = new_mean + (b * H + h) * D;
+              const double* previous = t > 0 ? state : mean ? mean + (b * H + h) * D : nothing;
+              Token* target = static_cast<Token*>(pooled.data) + at * D;
+              float* wide = std::is_same_v<Token, float> ? reinterpret_cast<float*>(target)
+                            : unrounded                  ? unrounded + at * D
+                                                         : latest;
               past.peak += log_decay;
-              for (Index piece = 0; piece < pieces; ++piece, row += H, previous = state)
-                blend_mean(previous, past.add(softmaxes[row]), sums.row(row), state, D);
-              const Index at = (b * T + first + t) * H + h;
-              scale_row(sums.row(row - H), 1, static_cast<Token*>(pooled.data) + at * D, D);
-              if (unrounded) scale_row(sums.row(row - H), 1, unrounded + at * D, D);
+              for (Index piece = 0; piece < pieces; ++piece, previous = state) {
+                const Index row = ((t - first) * pieces + piece) * H + h;
+                blend_mean(previous, past.add(softmaxes[row]), sums.row(row), state, wide, D);
+              }
+              if constexpr (!std::is_same_v<Token, float>) scale_row(wide, 1, target, D);
               if (log_weights) log_weights[at] = past.log();
             }
-            pasts[h] = past;
           }
+          std::copy_n(own_pasts.data(), heads.size, pasts + heads.start);
         });
       }
       for (Index h = 0; h < H; ++h) new_log_weight[b * H + h] = pasts[h].log();

@@ -1,7 +1,7 @@
 // Small operations on single rows.
 #pragma once
 
-#include "runtime.h"
+#include "parallel.h"
 #include "simd.h"
 
 namespace lasar::LASAR_ISA {

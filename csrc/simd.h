@@ -140,6 +140,20 @@ LASAR_INLINE Words widen(Shorts shorts) {
 #endif
 }
 
+// The low bits of each word.
+template <class T>
+LASAR_INLINE Vector<T> narrow(Words words) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 1) return Vector<T>(_mm512_cvtepi32_epi8(__m512i(words)));
+  else return Vector<T>(_mm512_cvtepi32_epi16(__m512i(words)));
+#elif defined(__AVX2__)
+  const __m256i low = __m256i(words & 0xffff);
+  return Vector<T>(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+#else
+  return __builtin_convertvector(words, Vector<T>);
+#endif
+}
+
 LASAR_INLINE Floats from_float16(Shorts shorts) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(__m256i(shorts));
@@ -164,7 +178,7 @@ LASAR_INLINE Shorts to_float16(Floats value) {
   const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const Words beyond = value != value ? splat<Words>(0x7e00u) : splat<Words>(0x7c00u);
   const Words bits = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
-  return __builtin_convertvector(bits | (Words(value) >> 16 & 0x8000), Shorts);
+  return narrow<std::uint16_t>(bits | (Words(value) >> 16 & 0x8000));
 #endif
 }
 
@@ -173,7 +187,7 @@ LASAR_INLINE Shorts to_bfloat16(Floats value) {
   return Shorts(_mm512_cvtneps_pbh(value));
 #else
   const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(value != value ? splat<Words>(0x7fc0u) : rounded, Shorts);
+  return narrow<std::uint16_t>(value != value ? splat<Words>(0x7fc0u) : rounded);
 #endif
 }
 

@@ -73,6 +73,7 @@ struct Matrix {
   }
   Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
   Matrix slice_rows(Span span) const {
+    if (!data) return *this;
     return {address(span.start), dtype, span.size, columns, row_stride, column_stride};
   }
   Matrix slice_columns(Span span) const { return transposed().slice_rows(span).transposed(); }

@@ -17,7 +17,7 @@ float squared_error(const Matrix& x, Index row, const Matrix& codes, Index code)
 // For each code, Σ (x − e) over the rows that chose it.
 void sum_residuals(const Matrix& x, const Matrix& codes, const Index* indices, const Matrix& residuals, int threads) {
   constexpr Index kBatch = 16;  // Sums of batches lose fewer digits than one long sum.
-  const Groups chosen(x.rows, codes.rows, [&](Index row) { return indices[row]; });
+  const Groups chosen(indices, x.rows, codes.rows);
   parallel_spans(codes.rows, 16 * x.columns * (1 + x.rows / codes.rows), threads, [&](Span span) {
     const Scratch<float> code(x.columns);
     for (Index k = span.start; k < span.end(); ++k) {
@@ -85,19 +85,19 @@ void vq_forward(Matrix x, Matrix codes, Pointer<const bool> mask, double tempera
     const Span span = blocks[block];
     const Centred rows(x.slice_rows(span), centre, nullptr, team);
     const ScratchMatrix products(span.size, K);
-    by_codes.apply(rows, products, team);
+    by_codes.apply(rows, products, team, {x.slice_rows(blocks[block + 1]), probabilities.slice_rows(span)});
+    NearestSearch(x.slice_rows(span), codes)
+        .from_products(rows, products, extents, mask ? mask + span.start : nullptr, indices + span.start);
 
-    NearestSearch search(x, codes);
     double error = 0;
     zero_row(block_assignments, block);
     for (Index r = 0, row = span.start; r < span.size; ++r, ++row) {
-      if (mask && !mask[row]) {
-        indices[row] = -1;
+      if (indices[row] < 0) {
         if (probabilities) zero_row(probabilities, row);
         continue;
       }
       float* scores = products.row(r);
-      indices[row] = search.from_products(row, squared_norm(rows, r), extents, scores);
+
       error += squared_error(x, row, codes, indices[row]);
       add_row(extents.half_squares.data(), -1, scores, K);
       const float inverse = 1 / exponentiate(scores, sharpness, scores, K).sum;
@@ -113,7 +113,6 @@ void vq_forward(Matrix x, Matrix codes, Pointer<const bool> mask, double tempera
   if (residuals) sum_residuals(x, codes, indices, residuals, threads);
 }
 
-// Rows go by in waves. The threads first share out a wave's rows, for W and dx, and then the elements of Wᵀ·x.
 void vq_backward(Matrix x, Matrix codes, Pointer<const bool> mask, Pointer<const Index> indices, Matrix probabilities,
                  Pointer<const float> pull, Pointer<const float> commitment, Matrix grad_x, Matrix grad_codes,
                  int threads) {
@@ -148,34 +147,38 @@ void vq_backward(Matrix x, Matrix codes, Pointer<const bool> mask, Pointer<const
     return;
   }
 
-  const Index wave_rows = std::min(R, RowBlocks::wave_rows(D, threads));
-  const ScratchMatrix weights(wave_rows, K, weights_dtype);
-  const Scratch<double> column_sums(K, 0);
-  for (Index first = 0; first < R; first += wave_rows) {
-    const Span wave = span_at(first, wave_rows, R);
-    const RowBlocks blocks(wave.size, codes, threads);
-    const ScratchMatrix block_sums(blocks.count(), K);
-    blocks.run([&](Index block, int team) {
-      const Span span = blocks[block];
-      const Scratch<float> totals(span.size);
-      zero_row(block_sums, block);
-      for (Index r = 0, w = span.start, row = first + w; r < span.size; ++r, ++w, ++row) {
-        if (indices[row] < 0) zero_row(weights, w);
-        else
-          totals[r] = with_rows(probabilities, row, weights, w, [&](const auto* p, auto* target) {
-            return weigh_codes(p, pull, indices[row], target, block_sums.row(block), K);
-          });
-      }
-      if (!grad_x) return;
-      const ScratchMatrix sums(span.size, D);
-      by_codes->apply(weights.slice_rows(span), sums, team);
-      for (Index r = 0; r < span.size; ++r) finish_row(first + span.start + r, sums.row(r), totals[r]);
+  const Waves waves = Waves::work_apart(R, codes, threads) ? Waves(R, codes, threads, 1) : Waves(R, codes, 1, threads);
+  const PartialSums products(grad_codes, waves.parts);
+  const Scratch<double> column_sums(waves.parts * K, 0);
+  parallel_for(waves.parts, threads, [&](Index part) {
+    const ScratchMatrix weights(waves.max_rows, K, weights_dtype);
+    waves.for_each(part, [&](Span wave, bool first) {
+      const RowBlocks blocks(wave.size, codes, waves.team);
+      const ScratchMatrix block_sums(blocks.count(), K);
+      blocks.run([&](Index block, int team) {
+        const Span span = blocks[block], own{wave.start + span.start, span.size};
+        const Scratch<float> totals(span.size);
+        zero_row(block_sums, block);
+        for (Index r = 0, w = span.start, row = own.start; r < span.size; ++r, ++w, ++row) {
+          if (indices[row] < 0) zero_row(weights, w);
+          else
+            totals[r] = with_rows(probabilities, row, weights, w, [&](const auto* p, auto* target) {
+              return weigh_codes(p, pull, indices[row], target, block_sums.row(block), K);
+            });
+        }
+        if (!grad_x) return;
+        const ScratchMatrix sums(span.size, D);
+        by_codes->apply(weights.slice_rows(span), sums, team, {x.slice_rows(own), grad_x.slice_rows(own)});
+        for (Index r = 0; r < span.size; ++r) finish_row(own.start + r, sums.row(r), totals[r]);
+      });
+      if (!grad_codes) return;
+      add_parts(block_sums, column_sums + part * K);
+      const Centred rows(x.slice_rows(wave), centre, mask ? mask + wave.start : nullptr, waves.team);
+      matmul(weights.slice_rows({0, wave.size}).transposed(), rows, products[part], !first, waves.team);
     });
-    if (!grad_codes) continue;
-    add_parts(block_sums, column_sums);
-    const Centred rows(x.slice_rows(wave), centre, mask ? mask + first : nullptr, threads);
-    matmul(weights.slice_rows({0, wave.size}).transposed(), rows, grad_codes, first > 0, threads);
-  }
+  });
+  products.add_up(threads);
+  for (Index part = 1; part < waves.parts; ++part) add_to_doubles(column_sums + part * K, column_sums, K);
   parallel_spans(grad_codes.rows, 8 * D, threads, [&](Span span) {
     with_type(centred_codes.dtype, [&]<class T>() {
       for (Index k = span.start; k < span.end(); ++k)

@@ -1,4 +1,4 @@
-"""The atlas ops on the CPU: csrc/lookup.cpp, attention.cpp and vq.cpp. The flags show in which outputs have elements."""
+"""The atlas ops on the CPU: csrc/lookup.cpp, attention.cpp and vq.cpp. An unwanted output needs no flag there."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def attention_backward(*arguments: Any) -> None:
 
 def vq_forward(*arguments: Any) -> None:
     *inputs, _save, out = arguments
-    launch("vq_forward", *inputs, *out)
+    launch("vq_forward", *inputs, out.indices, out.errors, out.assignments, out.probabilities, out.residuals)
 
 
 def vq_backward(*arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Pooling on the CPU: csrc/pool_forward.cpp and pool_backward.cpp. The flags show in which outputs have elements."""
+"""Pooling on the CPU: csrc/pool_forward.cpp and pool_backward.cpp. An unwanted output needs no flag there."""
 
 from typing import Any
 

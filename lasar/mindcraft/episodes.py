@@ -1,0 +1,124 @@
+"""Walks through a task, by the expert or anyone else, and the episodes that they leave."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from lasar.embodiment import Action, Embodiment
+from lasar.mindcraft.examiner import Examiner
+from lasar.mindcraft.queries import Query
+from lasar.mindcraft.tasks import MAX_STEPS, Split, Task, generate_task
+from lasar.worlds import PixelLabels, Pose, Scene, Simulator, View, pixel_labels
+
+QUESTIONS = 8
+DETOUR_STEPS = 1, 4
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished walk of T steps. At step t the agent saw frames[t] from poses[t], then did actions[t]."""
+
+    task: Task
+    scene: Scene
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    actions: list[Action]
+    advice: list[Action]  # what the expert would have done at each step
+    poses: list[Pose]  # T + 1: the last is where the walk ended
+    regions: list[int]  # T: where the agent stood
+    queries: list[Query]
+    labels: PixelLabels | None = None
+
+
+class Walk:
+    """An episode in progress: until `done`, choose an action for `view.rgb` and `act`.
+
+    Questions fall on random steps within the length of the expert's route. Any that are still due when the walk
+    ends fall on its last step, so that stopping early avoids none that can be asked.
+    """
+
+    view: View
+    advice: Action
+
+    def __init__(
+        self, simulator: Simulator, task: Task, *, questions: int = QUESTIONS, max_steps: int = MAX_STEPS, seed: int = 0
+    ) -> None:
+        if max_steps < 1:
+            raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
+        self.simulator, self.task, self.max_steps = simulator, task, max_steps
+        self.poses = [task.start]
+        self.actions: list[Action] = []
+        self.queries: list[Query] = []
+        self.done = False
+        self._frames: list[np.ndarray] = []
+        self._advice: list[Action] = []
+        random = Random(f"questions {task.id} {seed}")
+        self._examiner = Examiner(simulator, task, random)
+        self._due = Counter(random.choices(range(len(task.reference)), k=questions))
+        self._look()
+
+    def act(self, action: Action) -> list[Query]:
+        """Ends the current step, and returns its queries: they are about its frame and earlier ones."""
+        if self.done:
+            raise RuntimeError(f"The walk through task {self.task.id} is over.")
+        step = len(self.actions)
+        self.poses.append(self.simulator.move(self.poses[-1], action))
+        self.actions.append(Action(action))
+        self.done = action == Action.STOP or len(self.actions) == self.max_steps
+        due = self._due.total() if self.done else self._due.pop(step, 0)
+        queries = [query for _ in range(due) if (query := self._examiner.ask())]
+        self.queries += queries
+        if not self.done:
+            self._due[step + 1] += due - len(queries)
+            self._look()
+        return queries
+
+    def episode(self, labels: PixelLabels | None = None) -> Episode:
+        """The record of the finished walk."""
+        regions = [self.simulator.region_at(pose.position) for pose in self.poses[:-1]]
+        scene, frames = self.simulator.scene, np.stack(self._frames)
+        return Episode(self.task, scene, frames, self.actions, self._advice, self.poses, regions, self.queries, labels)
+
+    def _look(self) -> None:
+        pose = self.poses[-1]
+        self.view, self.advice = self.simulator.render(pose), self.simulator.advise(pose, self.task.goal)
+        self._examiner.observe(pose, self.view)
+        self._frames.append(self.view.rgb)
+        self._advice.append(self.advice)
+
+
+def generate_episode(
+    split: Split,
+    index: int,
+    embodiment: Embodiment,
+    *,
+    questions: int = QUESTIONS,
+    detours: float = 0.0,
+    labels: bool = False,
+) -> Episode:
+    """The expert's walk through a generated task.
+
+    `detours` is the chance at each step of starting a few wrong steps, so that `advice` shows how to recover.
+    `labels` keeps the privileged per-pixel labels.
+    """
+    walk = Walk(*generate_task(split, index, embodiment), questions=questions)
+    random = Random(f"detours {walk.task.id}")
+    views: list[View] = []
+    detour: list[Action] = []
+    while not walk.done:
+        views.append(walk.view)
+        if not detour and random.random() < detours:
+            detour = [random.choice((Action.FORWARD, Action.LEFT, Action.RIGHT))] * random.randint(*DETOUR_STEPS)
+        walk.act(detour.pop() if detour and walk.advice != Action.STOP else walk.advice)
+    return walk.episode(pixel_labels(walk.simulator.scene, views) if labels else None)
+
+
+def generate_episodes(
+    split: Split, indices: Iterable[int], embodiment: Embodiment, *, workers: int = 1, **options: float
+) -> Iterator[Episode]:
+    """`generate_episode` for each index, in order. The episodes do not depend on the number of worker processes."""
+    jobs = (delayed(generate_episode)(split, index, embodiment, **options) for index in indices)
+    return Parallel(n_jobs=workers, return_as="generator")(jobs)

@@ -1,0 +1,81 @@
+"""The simulator of generated houses."""
+
+import math
+
+import numpy as np
+
+from lasar.embodiment import Action, Embodiment
+from lasar.worlds.house import AISLE, CEILING_HEIGHT, House
+from lasar.worlds.interface import Point, Pose, View
+from lasar.worlds.navigation import CELL, FloorMap, Spot
+from lasar.worlds.render import render
+
+MIN_RADIUS, MAX_RADIUS = CELL, AISLE / 2 - CELL
+ARRIVAL_STEPS = 1.4  # The expert stops this many step lengths from the goal.
+HEADING_TOLERANCE = 0.7  # In turns. Above a half, so that the expert does not zigzag.
+
+
+class HouseSimulator:
+    """A `Simulator` of a generated house. It needs no GL, display or download."""
+
+    def __init__(self, house: House, embodiment: Embodiment) -> None:
+        if not MIN_RADIUS <= embodiment.radius <= MAX_RADIUS:
+            raise ValueError(
+                f"Generated houses fit a radius of {MIN_RADIUS:g} to {MAX_RADIUS:g} m, not {embodiment.radius:g}."
+            )
+        if not 0 < embodiment.camera_height < CEILING_HEIGHT:
+            raise ValueError(f"A camera {embodiment.camera_height:g} m high is not under a {CEILING_HEIGHT} m ceiling.")
+        self.house, self.scene, self.embodiment = house, house.scene, embodiment
+        self._rooms = [(room.low[0], room.low[2], room.high[0], room.high[2]) for room in house.scene.regions]
+        self._turn = math.radians(embodiment.turn_angle)
+        self.floor = FloorMap(np.array(self._rooms), np.array(house.walls + house.footprints), embodiment.radius)
+
+    def render(self, pose: Pose) -> View:
+        return render(self.house, self.embodiment, pose)
+
+    def move(self, pose: Pose, action: Action) -> Pose:
+        position, yaw, pitch = pose
+        if action == Action.FORWARD:
+            x, z = self.floor.step(_spot(position), *self._stride(yaw), slide=self.embodiment.can_slide)
+            return Pose((x, position[1], z), yaw, pitch)
+        if action in (Action.LEFT, Action.RIGHT):
+            yaw += self._turn if action == Action.LEFT else -self._turn
+            return Pose(position, math.remainder(yaw, math.tau), pitch)
+        if action not in self.embodiment.actions:
+            raise ValueError(f"This embodiment cannot take action {action!r}.")
+        if action != Action.STOP:
+            pitch += self._turn if action == Action.LOOK_UP else -self._turn
+        return Pose(position, yaw, min(max(pitch, -math.pi / 2), math.pi / 2))
+
+    def distance(self, start: Point, goal: Point) -> float:
+        return self.floor.distance(_spot(start), _spot(goal))
+
+    def advise(self, pose: Pose, goal: Point) -> Action:
+        here = _spot(pose.position)
+        x, z = self.floor.waypoint(here, _spot(goal))
+        if (x, z) == _spot(goal) and math.dist(here, (x, z)) < ARRIVAL_STEPS * self.embodiment.step_length:
+            return Action.STOP
+        if abs(pose.pitch) > 0.51 * self._turn:
+            return Action.LOOK_DOWN if pose.pitch > 0 else Action.LOOK_UP
+        wanted = pose.bearing((x, 0.0, z)) / self._turn
+        if abs(wanted) < HEADING_TOLERANCE and self.floor.is_clear(here, *self._stride(pose.yaw)):
+            return Action.FORWARD
+        # Aim for the open heading nearest to the waypoint's. Turning does not change it, so the expert never dithers.
+        reach = math.ceil(math.pi / self._turn)
+        for turns in sorted(range(round(wanted) - reach, round(wanted) + reach), key=lambda turns: abs(turns - wanted)):
+            if self.floor.is_clear(here, *self._stride(pose.yaw + turns * self._turn)):
+                break
+        if turns == 0:
+            return Action.FORWARD
+        return Action.LEFT if math.remainder(turns * self._turn, math.tau) > 0 else Action.RIGHT
+
+    def region_at(self, point: Point) -> int:
+        x, z = _spot(point)
+        return next((i for i, (x0, z0, x1, z1) in enumerate(self._rooms) if x0 <= x < x1 and z0 <= z < z1), -1)
+
+    def _stride(self, yaw: float) -> Spot:
+        return -self.embodiment.step_length * math.sin(yaw), -self.embodiment.step_length * math.cos(yaw)
+
+
+def _spot(point: Point) -> Spot:
+    return float(point[0]), float(point[2])

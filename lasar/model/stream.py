@@ -5,7 +5,7 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from lasar.embodiment import Action
 from lasar.model.cache import Cache
@@ -51,8 +51,7 @@ class Stream:
         self._recall_slots = layout.recall_frames | 1
         recall_shape = (size, self._recall_slots + 1, model.projector.sizes[2], model.reasoner.width)
         self._recall = torch.zeros(recall_shape, dtype=model.reasoner.dtype, device=device)
-        _, state = model.memory(torch.zeros(size, 1, 1, model.width, device=device))
-        self._pool_state = tree_map(torch.clone, state)
+        self._pool_state = PoolState.empty(size, config.heads, model.width, device=device)
 
         self._graph: torch.cuda.CUDAGraph | None = None
         self._advance(decide=True)  # makes the cache's tensors, and compiles whatever a graph could not

@@ -1,5 +1,7 @@
 """What a GPU needs of the model: checked on the meta device everywhere, and on CUDA where there is one."""
 
+import json
+
 import pytest
 import torch
 from small_model import COLOURS, random_episode, random_frames, small_config, small_model, streamed_logits
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.model import main
 from benchmarks.model_presets import ARCHITECTURES, shrunken
 from lasar import Agent
 from lasar.model import Lasar, Objective, Stream, load_model, save_model
@@ -38,6 +41,13 @@ def test_the_training_pass_keeps_to_the_models_device():
     outputs = small_model(small_config(tokens_per_pass=200), device="meta")(episodes)
     (outputs.action_logits.sum() + outputs.answer_logits.sum()).backward()
     assert all(value.is_meta for value in vars(outputs).values() if isinstance(value, torch.Tensor))
+
+
+def test_the_benchmark_rehearses(tmp_path):
+    main(["--shrunken", "--preset", "slim", "--quantization", "bf16", "--steps", "31", "--out", str(tmp_path / "out")])
+    rows = json.loads((tmp_path / "out").read_text())
+    assert rows["shrunken slim step bf16"]["ms at step 31"] > 0
+    assert rows["shrunken slim train bf16 LoRA"]["steps/s"] > 0
 
 
 @needs_cuda

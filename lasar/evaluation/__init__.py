@@ -3,6 +3,7 @@
 from lasar.evaluation.baselines import BlindPriors, compare
 from lasar.evaluation.metrics import Scores, is_success, ndtw, score
 from lasar.evaluation.policies import Navigator
+from lasar.evaluation.report import write_report
 from lasar.evaluation.rollouts import Answer, Rollout, roll_out
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "ndtw",
     "roll_out",
     "score",
+    "write_report",
 ]

@@ -24,7 +24,6 @@ class House:
     scene: Scene
     boxes: np.ndarray  # float32 [N, 6]: the low and the high corner
     surfaces: np.ndarray  # int16 [N, 6]: red, green, blue, pattern, object, region
-    walls: list[Rect]
     footprints: list[Rect]  # one an object
     viewpoints: list[Point]  # one an object: where to stand in front of it
 
@@ -42,9 +41,9 @@ def generate_house(seed: int | str) -> House:
         neighbours = frozenset(other for door in exits for other in door.rooms) - {index}
         regions.append(Region(name, (room.x0, 0.0, room.z0), (room.x1, CEILING_HEIGHT, room.z1), neighbours))
     table = np.array(builder.rows, np.float32)
-    scene = Scene(f"house-{seed}", tuple(regions), tuple(builder.objects))
+    scene = Scene(f"house-{seed}", tuple(regions), tuple(builder.objects), tuple(builder.walls))
     boxes, surfaces = table[:, :6].copy(), table[:, 6:].astype(np.int16)
-    return House(scene, boxes, surfaces, builder.walls, builder.footprints, builder.viewpoints)
+    return House(scene, boxes, surfaces, builder.footprints, builder.viewpoints)
 
 
 class _Builder:

@@ -61,6 +61,7 @@ class Scene:
     id: str
     regions: tuple[Region, ...]
     objects: tuple[SceneObject, ...]
+    walls: tuple[tuple[float, float, float, float], ...] = ()  # x0, z0, x1, z1, where they are known
 
 
 class Simulator(Protocol):

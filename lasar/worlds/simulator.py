@@ -28,7 +28,8 @@ class HouseSimulator:
         self.house, self.scene, self.embodiment = house, house.scene, embodiment
         self._rooms = [(room.low[0], room.low[2], room.high[0], room.high[2]) for room in house.scene.regions]
         self._turn = math.radians(embodiment.turn_angle)
-        self.floor = FloorMap(np.array(self._rooms), np.array(house.walls + house.footprints), embodiment.radius)
+        obstacles = np.array([*house.scene.walls, *house.footprints])
+        self.floor = FloorMap(np.array(self._rooms), obstacles, embodiment.radius)
 
     def render(self, pose: Pose) -> View:
         return render(self.house, self.embodiment, pose)

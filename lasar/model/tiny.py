@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from lasar.embodiment import Embodiment
 from lasar.model.config import EncoderConfig, LossConfig, ModelConfig, Preprocessing, ReasonerConfig
 
+# Both end in one row of 8 vertical strips: in a house, what matters about a thing's place in the frame is its bearing.
+SEMANTIC = {"widths": [32, 64, 64, 64, 64], "strides": [[4, 4], [2, 2], [1, 1], [2, 1], [4, 1]]}
+GEOMETRIC = {"widths": [16, 24, 32, 32], "strides": [[4, 4], [2, 2], [2, 1], [4, 1]]}
+
 
 def tiny(vocabulary: Iterable[str], embodiment: Embodiment) -> ModelConfig:
     """`vocabulary` holds words or whole texts; any other word reads as unknown."""
     pixels = Preprocessing((64, 64), mean=(0.5, 0.5, 0.5), std=(0.25, 0.25, 0.25), resample="bilinear")
     return ModelConfig(
-        semantic=EncoderConfig(kind="tiny", architecture={"widths": [16, 32, 64]}, preprocessing=pixels),
-        geometric=EncoderConfig(kind="tiny", architecture={"widths": [8, 16, 32]}, preprocessing=pixels),
+        semantic=EncoderConfig(kind="tiny", architecture=SEMANTIC, preprocessing=pixels),
+        geometric=EncoderConfig(kind="tiny", architecture=GEOMETRIC, preprocessing=pixels),
         reasoner=ReasonerConfig(
             architecture={
                 "model_type": "qwen2",
@@ -27,8 +31,8 @@ def tiny(vocabulary: Iterable[str], embodiment: Embodiment) -> ModelConfig:
         embodiment=embodiment,
         loss=LossConfig(queue_size=1024),
         dtype="float32",
-        feature_grid=(4, 4),
-        detail_grid=(2, 4),
+        feature_grid=(1, 8),
+        detail_grid=(1, 4),
         summary_grid=(1, 1),
         recall_grid=(1, 2),
         trunk_steps=96,

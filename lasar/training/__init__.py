@@ -1,0 +1,1 @@
+"""Training: data from generated houses, the optimizer, the loop, and the demo that joins them."""

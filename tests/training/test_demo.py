@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lasar import Action, Agent
+from lasar.cli import main
+from lasar.training import demo
+from lasar.training.loop import Trainer
+
+BUDGET = demo.Budget(
+    picture_houses=4, encoder_steps=5, expert_houses=12, rounds=(12, 4), dagger_houses=3, batch_size=3, test_houses=2
+)
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch, tmp_path):
+    monkeypatch.setattr(demo, "Budget", lambda: BUDGET)
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def weights(run):
+    return {
+        f"{file.name}/{key}": value for file in run.rglob("*.safetensors") for key, value in load_file(file).items()
+    }
+
+
+def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, capsys):
+    assert main(["demo", "--device", "cpu"]) == 0
+    printed, run = capsys.readouterr().out, tmp_path / "runs/demo-1"
+    for words in ("native back end", "ST-CRL filled", "atlas perplexity", "blind: common answer", "expert"):
+        assert words in printed
+    assert sorted(path.name for path in run.iterdir()) == ["checkpoint", "metrics.json", "report.html"]
+
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert all(0 <= metrics["agent"][key] <= 1 for key in ("sr", "spl", "ndtw", "qa_acc", "cmc"))
+    assert metrics["baselines"].keys() == {"random", "forward", "common_answer"}
+    assert metrics["expert"]["sr"] == 1
+
+    agent, frame = Agent.from_pretrained(run / "checkpoint", device="cpu"), np.zeros((48, 80, 3), np.uint8)
+    agent.reset("Turn left and enter the kitchen.")
+    assert isinstance(agent.step(frame), Action)
+    agent.observe(frame)
+    assert agent.ask("Which room are you in?", ["gym", "office"]) in ("gym", "office")
+
+    assert main(["demo", "--device", "cpu"]) == 0
+    torch.testing.assert_close(weights(tmp_path / "runs/demo-2"), weights(run), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--out", "old"], "never written over"),
+        (["--out", "old/metrics.json"], "never written over"),
+        (["--out", "old/metrics.json/below"], "Not a directory"),
+        (["--device", "tpu"], "no device 'tpu'"),
+        (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--seed", "-1"], "seed"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_touches_nothing(arguments, cause, tmp_path, capsys):
+    (tmp_path / "old").mkdir()
+    (kept := tmp_path / "old/metrics.json").write_text("precious")
+    assert main(["demo", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert sorted(tmp_path.rglob("*")) == [kept.parent, kept]
+    assert kept.read_text() == "precious"
+
+
+def test_ctrl_c_gives_one_line_and_leaves_the_folder_usable(tmp_path, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "step", interrupt)
+    assert main(["demo", "--out", "run"]) == 130
+    assert capsys.readouterr().err == "lasar demo: interrupted\n"
+    assert not any((tmp_path / "run").iterdir())

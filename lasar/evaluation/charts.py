@@ -59,7 +59,8 @@ def draw_cognitive_maps(rollouts: Sequence[Rollout]) -> bytes:
         points = maps @ np.linalg.svd(maps, full_matrices=False).Vh[:2].T
         for index, room in enumerate(np.unique(rooms)):
             colour = colormaps["tab20"](2 * index % 20 + index // 10 % 2)
-            axes.scatter(*points[rooms == room].T, s=7, color=colour, linewidths=0, label=room)
+            x, y = points[rooms == room].T
+            axes.scatter(x, y, s=7, color=colour, linewidths=0, label=room)
         figure.legend(loc="outside right center", fontsize=8, frameon=False, markerscale=2)
     return _svg(figure)
 

@@ -44,7 +44,7 @@ class Walk:
     advice: Action
 
     def __init__(
-        self, simulator: Simulator, task: Task, *, questions: int = QUESTIONS, max_steps: int = MAX_STEPS, seed: int = 0
+        self, simulator: Simulator, task: Task, *, questions: int = QUESTIONS, max_steps: int = MAX_STEPS
     ) -> None:
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
@@ -55,7 +55,7 @@ class Walk:
         self.done = False
         self._frames: list[np.ndarray] = []
         self._advice: list[Action] = []
-        random = Random(f"questions {task.id} {seed}")
+        random = Random(f"questions {task.id}")
         self._examiner = Examiner(simulator, task, random)
         self._due = Counter(random.choices(range(len(task.reference)), k=questions))
         self._look()

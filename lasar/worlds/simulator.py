@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from lasar.embodiment import Action, Embodiment
-from lasar.worlds.house import AISLE, CEILING_HEIGHT, House
+from lasar.worlds.house import CEILING_HEIGHT, House
 from lasar.worlds.interface import Point, Pose, View
-from lasar.worlds.navigation import CELL, FloorMap, Spot
+from lasar.worlds.navigation import FloorMap, Spot
 from lasar.worlds.render import render
 
-MIN_RADIUS, MAX_RADIUS = CELL, AISLE / 2 - CELL
+# Paths on the grid could jump a wall with a thinner body, and miss an aisle with a wider one.
+MIN_RADIUS, MAX_RADIUS = 0.1, 0.25
 ARRIVAL_STEPS = 1.4  # The expert stops this many step lengths from the goal.
 HEADING_TOLERANCE = 0.7  # In turns. Above a half, so that the expert does not zigzag.
 

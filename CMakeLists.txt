@@ -25,7 +25,7 @@ target_compile_definitions(_lasar_native PRIVATE LASAR_ISA=portable)
 target_link_libraries(_lasar_native PRIVATE OpenMP::OpenMP_CXX)
 install(TARGETS _lasar_native LIBRARY DESTINATION .)
 
-set(KERNELS attention dense indexed kernels lookup matmul matvec nearest pool_backward pool_forward vq)
+set(KERNELS attention dense indexed_backward indexed_forward kernels lookup matmul matvec nearest pool_backward pool_forward vq)
 list(TRANSFORM KERNELS REPLACE "(.+)" "csrc/\\1.cpp")
 
 # Compiles every kernel into the namespace `name`, with the remaining arguments as flags.

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "kernels.h"
-#include "scratch.h"
 
 namespace py = pybind11;
 
@@ -142,8 +141,6 @@ PYBIND11_MODULE(_lasar_native, module) {
   });
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("select_instruction_set", [](std::size_t position) { active = &instruction_sets.at(position); });
-
-  module.def("release_scratch", release_scratch);
 
 #define X(name) define(module, #name, &Kernels::name);
   LASAR_KERNELS(X)

@@ -91,7 +91,7 @@ void multiply_packed(const Matrix& a, const Panels& b, const Matrix& out, bool a
 // Packs `b` a block at a time, each small enough to stay in the second cache while all of `a` passes.
 template <class Format>
 void multiply_blocked(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate) {
-  constexpr Index kBlockWords = 96 << 10;
+  constexpr Index kBlockWords = 144 << 10;
   const Index depth = round_up(ceil_div(b.rows, ceil_div(b.rows, kDepthBlock * kPerWord<Format>)), 32);
   const Index slabs = ceil_div(b.columns * depth / kPerWord<Format>, kBlockWords);
   const Index width = round_up(ceil_div(b.columns, slabs), Panels::kMaxVectors * kLanes);
@@ -174,7 +174,7 @@ Multiplier::Multiplier(const Matrix& b, DType left_dtype, const RowBlocks& block
 }
 
 void Multiplier::apply(const Matrix& a, const Matrix& out, int threads, const Upcoming& upcoming) const {
-  if (!panels_) return matmul(a, b_, out, false, threads);
+  if (!panels_ || threads > 1) return matmul(a, b_, out, false, threads);
   with_format(a.dtype, b_.dtype, [&]<class Format>() { multiply_packed<Format>(a, *panels_, out, false, upcoming); });
 }
 

@@ -18,9 +18,8 @@ class RowBlocks {
   static constexpr Index kMaxRows = 120;
 
   RowBlocks(Index rows, const Matrix& codes, int threads) : rows_(rows), threads_(threads) {
-    // With few rows, the threads do better to divide a large codebook than to read all of it each.
-    const bool divide_codes = rows <= (codes.rows * codes.columns > 1 << 17 ? kMaxRows : 12);
-    size_ = divide_codes ? rows : round_up(ceil_div(rows, round_up(ceil_div(rows, kMaxRows), threads)), 6);
+    if (rows <= few_rows(codes)) size_ = rows;
+    else size_ = round_up(ceil_div(rows, round_up(ceil_div(rows, max_rows(codes)), threads)), 6);
   }
 
   Index count() const { return ceil_div(rows_, size_); }
@@ -38,6 +37,20 @@ class RowBlocks {
   }
 
  private:
+  // So few that the threads do better to divide the codebook than to pack it and read all of it each.
+  static Index few_rows(const Matrix& codes) {
+    const Index elements = codes.rows * codes.columns;
+    return elements <= 1 << 17   ? 12
+           : elements <= 1 << 20 ? kMaxRows
+                                 : std::clamp<Index>(codes.columns / 2, kMaxRows, 512);
+  }
+
+  // Against few codes the time goes into moving the rows, and the next block must fit the cache beside this one.
+  static Index max_rows(const Matrix& codes) {
+    if (codes.rows == 0 || codes.rows > 128) return kMaxRows;
+    return std::clamp<Index>((192 << 10) / (codes.columns * size_of(codes.dtype)) / 24 * 24, 24, kMaxRows);
+  }
+
   Index rows_, size_;
   int threads_;
 };

@@ -29,8 +29,7 @@ void NearestSearch::collect(const float* values, float limit) {
     const Index size = std::min<Index>(64, codes - first);
     for (Index k = 0; k < size; k += kLanes)
       passed |= std::uint64_t{not_above(load(values + first + k), splat(limit))} << k;
-    for (passed &= ~0ull >> (64 - size); passed; passed &= passed - 1)
-      candidates[count++] = first + std::countr_zero(passed);
+    for (passed &= low_bits(size); passed; passed &= passed - 1) candidates[count++] = first + std::countr_zero(passed);
   }
   count_ = count;
 }

@@ -7,7 +7,10 @@ namespace lasar::LASAR_ISA {
 
 constexpr Index kCacheLine = 64;
 
-LASAR_INLINE void prefetch(std::uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+// Into the second cache. The address may lie outside any tensor: a prefetch never faults.
+LASAR_INLINE void prefetch(const void* base, std::uintptr_t bytes = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes), 0, 2);
+}
 
 // A kernel tells its prefetcher of each step of its inner loop, and of each vector that it reads from the many rows.
 struct NoPrefetcher {
@@ -18,19 +21,19 @@ struct NoPrefetcher {
 // Fetches what lies a fixed distance past each read: for kernels with too little arithmetic to spread it over.
 struct DistancePrefetcher : NoPrefetcher {
   explicit DistancePrefetcher(Index bytes) : bytes(bytes) {}
-  LASAR_INLINE void reading(const void* address) { prefetch(reinterpret_cast<std::uintptr_t>(address) + bytes); }
+  LASAR_INLINE void reading(const void* address) { prefetch(address, bytes); }
 
   Index bytes;
 };
 
-// Fetches a range at an even pace. It may run past the end: a prefetch never faults.
+// Fetches a range at an even pace.
 struct Prefetcher : NoPrefetcher {
   Prefetcher(const void* start, Index bytes, Index steps)
       : address(reinterpret_cast<std::uintptr_t>(start)),
         bytes_per_step(std::min(ceil_div(bytes, std::max<Index>(steps, 1)), kCacheLine)) {}
 
   LASAR_INLINE void step() {
-    prefetch(address);
+    prefetch(nullptr, address);
     address += bytes_per_step;
   }
 

@@ -45,9 +45,4 @@ void return_block(MemoryBlock block) {
   for (; total > kMaxBytes || blocks.size() > kMaxBlocks; blocks.erase(blocks.begin())) total -= blocks.front().bytes;
 }
 
-void release_scratch(int threads) {
-#pragma omp parallel num_threads(threads)
-  kept = {};
-}
-
 }  // namespace lasar

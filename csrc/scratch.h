@@ -18,9 +18,6 @@ struct MemoryBlock {
 MemoryBlock take_block(std::size_t bytes);
 void return_block(MemoryBlock block);
 
-// Frees what this thread and its OpenMP team keep.
-void release_scratch(int threads);
-
 // An uninitialized array, aligned to a cache line.
 template <class T>
 class Scratch {

@@ -88,6 +88,8 @@ LASAR_INLINE V only(Part part, V value, V fill = V{}) {
 
 // ---- Memory, without conversion. Lanes past a part read as zero.
 
+constexpr std::uint64_t low_bits(unsigned count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+
 template <class V, class T>
 LASAR_INLINE V read(const T* source, Whole = {}) {
   V value;
@@ -99,8 +101,8 @@ template <class V, class T>
 LASAR_INLINE V read(const T* source, Part part) {
   const unsigned bytes = part.count * sizeof(T);
 #if defined(__AVX512F__)
-  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8((1ull << bytes) - 1, source));
-  if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8((1u << bytes) - 1, source));
+  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(low_bits(bytes), source));
+  if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8(low_bits(bytes), source));
 #elif defined(__AVX2__)
   if constexpr (sizeof(V) == 32 && sizeof(T) == 4)
     return V(_mm256_maskload_epi32(reinterpret_cast<const int*>(source), __m256i(lane_numbers() < part.count)));
@@ -119,8 +121,8 @@ template <class V, class T>
 LASAR_INLINE void write(T* target, V value, Part part) {
   const unsigned bytes = part.count * sizeof(T);
 #if defined(__AVX512F__)
-  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(target, (1ull << bytes) - 1, __m512i(value));
-  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(target, (1u << bytes) - 1, __m256i(value));
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(target, low_bits(bytes), __m512i(value));
+  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(target, low_bits(bytes), __m256i(value));
 #elif defined(__AVX2__)
   if constexpr (sizeof(V) == 32 && sizeof(T) == 4)
     return _mm256_maskstore_epi32(reinterpret_cast<int*>(target), __m256i(lane_numbers() < part.count), __m256i(value));

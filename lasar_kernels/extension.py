@@ -35,11 +35,6 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _select(previous, "name")
 
 
-def release_scratch() -> None:
-    """Free the working memory, at most 16 MB a thread, that the kernels keep for this thread's next call."""
-    launch("release_scratch")
-
-
 def launch(kernel: str, *arguments: object) -> None:
     """Run a kernel of csrc/kernels.h, on as many threads as torch would use."""
     getattr(_lasar_native, kernel)(*arguments, torch.get_num_threads())

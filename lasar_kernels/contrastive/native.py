@@ -1,4 +1,4 @@
-"""The contrastive ops on the CPU: csrc/indexed.cpp, dense.cpp and matmul.cpp."""
+"""The contrastive ops on the CPU: csrc/indexed_*.cpp, dense.cpp and matmul.cpp."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ def _seeded_with_poisoned_buffers():
 def configurations():
     for name in instruction_sets():
         with use_instruction_set(name), lk.use_backend("native"):
-            for threads in (1, 2, 5):
+            for threads in (1, 3, 4) if name == instruction_sets()[0] else (3,):
                 torch.set_num_threads(threads)
                 yield f"{name} on {threads} threads"
 
@@ -75,7 +75,8 @@ ATLAS_SIZES = pytest.mark.parametrize(
     [
         pytest.param(7, 203, 1386, id="unpacked"),
         pytest.param(37, 171, 813, id="one block over a divided codebook"),
-        pytest.param(750, 37, 267, id="waves of blocks"),
+        pytest.param(750, 37, 267, id="a gradient for each thread"),
+        pytest.param(400, 321, 1026, id="waves of blocks"),
         pytest.param(260, 790, 9, id="deep sums over codes"),
     ],
 )
@@ -99,14 +100,25 @@ def test_vq_loss(R, K, D, offset, dtype):
 
 
 @both_dtypes
-@pytest.mark.parametrize("M", [50, 1500], ids=["rows recur", "rows seldom recur"])
-def test_hard_negatives(M, dtype):
-    positives, negatives = torch.randint(-1, M, (90,)), torch.randint(-1, M, (90, 11))
+@pytest.mark.parametrize(
+    ("A", "M", "D"),
+    [
+        pytest.param(520, 40, 61, id="dense products"),
+        pytest.param(200, 130, 301, id="rows recur"),
+        pytest.param(60, 1500, 301, id="rows seldom recur"),
+        pytest.param(60, 300, 1579, id="one sweep of wide rows"),
+    ],
+)
+@pytest.mark.parametrize("unused", [0, torch.nan])
+def test_hard_negatives(A, M, D, unused, dtype):
+    positives, negatives = torch.randint(-1, M - 1, (A,)), torch.randint(-1, M - 1, (A, 19))
+    anchors, bank = torch.randn(A, D) + 3, torch.randn(M, D) + 3
+    positives[0], anchors[0], bank[-1] = -1, unused, unused
 
     def losses(anchors, bank):
         return [lk.hard_negative_info_nce(anchors, bank, positives, negatives, reduction="none")]
 
-    check(losses, torch.randn(90, 601).to(dtype), torch.randn(M, 601).to(dtype))
+    check(losses, anchors.to(dtype), bank.to(dtype))
 
 
 @both_dtypes

@@ -32,14 +32,16 @@ def check_tensor(
         raise ValueError(f"{name} must be on device {beside.device}, like the other inputs, got {value.device}")
 
 
-def _fits(actual: tuple[int, ...], expected: tuple[int | str, ...]) -> bool:
-    if expected and isinstance(expected[0], str) and expected[0] == "...":
-        expected = expected[1:]
-        actual = actual[max(len(actual) - len(expected), 0) :]
-    if len(actual) != len(expected):
+def _fits(actual: torch.Size, expected: tuple[int | str, ...]) -> bool:
+    start = len(actual) - len(expected)
+    if expected and type(expected[0]) is str and expected[0] == "...":
+        start, expected = start + 1, expected[1:]
+    elif start > 0:
         return False
-    for size, wanted in zip(actual, expected, strict=True):
-        if not isinstance(wanted, str) and size != wanted:
+    if start < 0:
+        return False
+    for axis, wanted in enumerate(expected, start):  # noqa: SIM110 (a generator would double the time)
+        if type(wanted) is not str and actual[axis] != wanted:
             return False
     return True
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 _LIBRARY = torch.library.Library("lasar_kernels", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool"}
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class KernelOp:
@@ -61,7 +61,7 @@ class KernelOp:
         needs_grad = False
         for i, _ in self._tensors:
             if (tensor := arguments[i]) is not None:
-                if type(tensor) not in _PLAIN_TENSORS:
+                if type(tensor) not in PLAIN_TENSORS:
                     return self._named(self.overload(*arguments))
                 needs_grad = needs_grad or tensor.requires_grad
         if needs_grad and self._differentiable and torch.is_grad_enabled():
@@ -75,10 +75,10 @@ class KernelOp:
         gradients of the leading arguments.
         """
 
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
             ctx.set_materialize_grads(False)
             ctx.backend = inputs[-1]
-            save(ctx, self.outputs(*output), *inputs[:-1])
+            save(ctx, self._named(output), *inputs[:-1])
 
         def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
             output = tuple(self._run(*inputs))
@@ -121,9 +121,7 @@ class KernelOp:
         return outputs
 
 
-def define_op(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
-) -> Callable[..., Any]:
+def define_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     """Register `lasar_kernels::name`. `torch.library.custom_op` would import the compiler at the first call."""
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -147,7 +145,14 @@ def _plain(outputs: tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None, wanted: bool = True) -> Tensor:
     """An output buffer on `like`'s device, without elements if it is not wanted."""
-    return like.new_empty(shape if wanted else (0,), dtype=dtype)
+    if not wanted:
+        return like.new_empty(0, dtype=dtype)
+    return like.new_empty(*shape, dtype=dtype) if shape else like.new_empty((), dtype=dtype)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)` takes a microsecond to find that there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def wants_grad(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows, nearest_code
 from lasar_kernels.backends import backend_for_call
 from lasar_kernels.checks import check_codebook, check_heads, check_tensor
-from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad
+from lasar_kernels.ops import KernelOp, cast, empty, full_precision, wants_grad
 
 
 class Attended(NamedTuple):
@@ -137,9 +137,9 @@ def atlas_attention(
         with full_precision(rows):
             output = reference.attention(rows, keys, values, heads, scale)
     else:
-        operands = rows, keys.to(rows.dtype), values.to(rows.dtype)
+        operands = rows, cast(keys, rows.dtype), cast(values, rows.dtype)
         output, _, indices, _ = _forward(*operands, heads, scale, fused, wants_grad(*operands), backend)
-    output = output.view(query.shape)
+    output = output if query.ndim == 2 else output.view(*query.shape)
     if not return_nearest:
         return output
     return output, indices.view(query.shape[:-1]) if fused else nearest_code(query, keys)

@@ -36,7 +36,8 @@ def nearest_code(x: Tensor, codes: Tensor) -> Tensor:
     NaN still gets an index in range.
     """
     check_codebook("codes", codes, "x", x)
-    rows, codes = as_rows(x.detach()), codes.detach()
+    rows = as_rows(x.detach() if x.requires_grad else x)
+    codes = codes.detach() if codes.requires_grad else codes
     backend = backend_for_call(rows, codes)
     indices = reference.nearest_code(rows, codes) if backend == "reference" else _lookup(rows, codes, backend).indices
-    return indices.view(x.shape[:-1])
+    return indices if x.ndim == 2 else indices.view(x.shape[:-1])

@@ -9,7 +9,7 @@ from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows
 from lasar_kernels.backends import backend_for_call
 from lasar_kernels.checks import check_codebook, check_positive, check_tensor
-from lasar_kernels.ops import KernelOp, accumulation_dtype, empty, full_precision, wants_grad, weight_dtype
+from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad, weight_dtype
 
 
 class VQLoss(NamedTuple):
@@ -28,8 +28,8 @@ class VQLoss(NamedTuple):
 
 
 class VQSums(NamedTuple):
+    errors: Tensor  # [2] float32, Σ ‖x − e_j‖² twice, for the codebook and the commitment
     indices: Tensor  # [R] int64, −1 where masked
-    errors: Tensor  # [2] float32, Σ ‖x − e_j‖² twice: the first moves the codes and the second moves x
     assignments: Tensor  # [K] float64, the sum of the soft assignments p
     probabilities: Tensor  # [R,K] in `weight_dtype(x)`, p, zero where masked; only if `save`
     residuals: Tensor  # [K,D] float32, for each code the sum of x − e over the rows that chose it; only if `save`
@@ -40,15 +40,37 @@ class VQGrads(NamedTuple):
     codes: Tensor  # [K,D] float32, through the soft assignments alone
 
 
-def vq_forward(x: Tensor, codes: Tensor, mask: Tensor | None, temperature: float, save: bool) -> VQSums:
-    """Sums over the kept rows of `x` [R,D]. `codes` [K,D] may have another dtype."""
+class VQTerms(NamedTuple):
+    """`VQLoss` in float32, and what its gradient needs. `opcheck` wants a floating-point output first."""
+
+    codebook: Tensor
+    commitment: Tensor
+    usage: Tensor
+    entropy: Tensor
+    indices: Tensor
+    error_slope: Tensor  # 0-d, 2 / (kept rows · D)
+    entropy_pull: Tensor  # [K], `vq_backward`'s pull for the entropy; only if `save`
+    probabilities: Tensor  # as in `VQSums`
+    residuals: Tensor
+
+
+def vq_terms(x: Tensor, codes: Tensor, mask: Tensor | None, temperature: float, save: bool) -> VQTerms:
+    """Means over the kept rows of `x` [R,D]. `codes` [K,D] may have another dtype.
+
+    A back end's `vq_forward` takes the same arguments and fills the `VQSums` that they are made from.
+    """
     R, (K, D) = x.shape[0], codes.shape
-    return VQSums(
+    scalar = empty(x, dtype=torch.float32)
+    return VQTerms(
+        scalar,
+        empty(scalar),
+        empty(scalar, K),
+        empty(scalar),
         empty(x, R, dtype=torch.int64),
-        empty(x, 2, dtype=torch.float32),
-        empty(x, K, dtype=torch.float64),
+        empty(scalar),
+        empty(scalar, K, wanted=save),
         empty(x, R, K, dtype=weight_dtype(x), wanted=save),
-        empty(x, K, D, dtype=torch.float32, wanted=save),
+        empty(scalar, K, D, wanted=save),
     )
 
 
@@ -70,26 +92,44 @@ def vq_backward(
     return VQGrads(empty(x, *x.shape, wanted=want_x), empty(x, *codes.shape, dtype=torch.float32, wanted=want_codes))
 
 
-_forward = KernelOp(vq_forward)
+def _run_terms(kernels: Any, *arguments: Any) -> None:
+    x, codes, mask, temperature, save, out = arguments
+    errors, assignments = empty(out.usage, 2), empty(x, len(codes), dtype=torch.float64)
+    kernels.vq_forward(*arguments[:-1], VQSums(errors, out.indices, assignments, out.probabilities, out.residuals))
+
+    R, D = x.shape
+    count = R if mask is None else mask.sum(dtype=torch.float64).clamp_min_(1)
+    torch.unbind_copy(errors.div_(count * D), out=(out.codebook, out.commitment))
+    usage = assignments.div_(count)
+    logs = usage.clamp_min(reference.USAGE_FLOOR).log_()
+    mean_log = usage.dot(logs)
+    out.usage.copy_(usage)
+    out.entropy.copy_(-mean_log)
+    out.error_slope.fill_(2 / (count * D))
+    if save:
+        # A softmax ignores a shift. Removing it in float64 keeps the small differences that remain near uniform usage.
+        torch.mul(logs.sub_(mean_log), -2 / (temperature * count), out=out.entropy_pull)
+
+
+_forward = KernelOp(vq_terms, composite=_run_terms)
 _backward = KernelOp(vq_backward)
 
 
-def _save(ctx: Any, out: VQSums, x: Tensor, codes: Tensor, mask: Tensor | None, temperature: float, _: bool) -> None:
+def _save(ctx: Any, out: VQTerms, x: Tensor, codes: Tensor, mask: Tensor | None, temperature: float, _: bool) -> None:
     ctx.temperature = temperature
-    ctx.mark_non_differentiable(out.probabilities, out.residuals)
-    ctx.save_for_backward(x, codes, mask, out.indices, out.probabilities, out.assignments, out.residuals)
+    ctx.mark_non_differentiable(*out[5:])
+    ctx.save_for_backward(x, codes, mask, out.indices, out.usage, *out[5:])
 
 
-def _gradients(ctx: Any, grad: VQSums) -> tuple[Tensor | None, ...]:
-    *saved, assignments, residuals = ctx.saved_tensors
-    codebook, commitment = residuals.new_zeros(2) if grad.errors is None else 2 * grad.errors
-    pull = None
-    if grad.assignments is not None:
-        # A softmax ignores a shift. Removing it in float64 keeps the small differences that remain near uniform usage.
-        shift = (grad.assignments * assignments).sum() / assignments.sum().clamp_min(1)
-        pull = ((grad.assignments - shift) * (2 / ctx.temperature)).float()
+def _gradients(ctx: Any, grad: VQTerms) -> tuple[Tensor | None, ...]:
+    x, codes, mask, indices, usage, error_slope, entropy_pull, probabilities, residuals = ctx.saved_tensors
+    codebook, commitment = (error_slope * (0 if g is None else g) for g in (grad.codebook, grad.commitment))
+    pull = None if grad.entropy is None else entropy_pull * grad.entropy
+    if grad.usage is not None:
+        usage_pull = (grad.usage - (grad.usage * usage).sum()) * (error_slope * x.shape[1] / ctx.temperature)
+        pull = usage_pull if pull is None else pull + usage_pull
     want_x, want_codes = ctx.needs_input_grad[0], ctx.needs_input_grad[1] and pull is not None
-    out = _backward(*saved, pull, commitment, want_x, want_codes, ctx.backend)
+    out = _backward(x, codes, mask, indices, probabilities, pull, commitment, want_x, want_codes, ctx.backend)
     return out.x, out.codes.addcmul(residuals, codebook, value=-1) if want_codes else residuals * -codebook
 
 
@@ -105,21 +145,14 @@ def vq_loss(x: Tensor, codes: Tensor, *, mask: Tensor | None = None, temperature
     if mask is not None:
         check_tensor("mask", mask, tuple(x.shape[:-1]), kind="bool", beside=x)
         mask = mask.reshape(-1)
-    width = max(x.shape[-1], 1)
-    temperature = width**0.5 if temperature is None else temperature
+    temperature = max(x.shape[-1], 1) ** 0.5 if temperature is None else temperature
     check_positive("temperature", temperature)
 
     rows = as_rows(x)
     backend = backend_for_call(rows, codes)
     if backend == "reference":
         with full_precision(rows):
-            indices, errors, assignments = reference.vq_sums(rows, codes, mask, temperature)
+            *terms, indices = reference.vq_terms(rows, codes, mask, temperature)
     else:
-        indices, errors, assignments, _, _ = _forward(rows, codes, mask, temperature, wants_grad(x, codes), backend)
-
-    count = max(rows.shape[0], 1) if mask is None else mask.sum().clamp_min(1)
-    codebook, commitment = errors / (count * width)
-    usage = assignments / count
-    entropy = -(usage * usage.clamp_min(1e-37).log()).sum()  # The floor gives an unused code a finite gradient.
-    dtype = accumulation_dtype(x, codes)
-    return VQLoss(indices.view(x.shape[:-1]), codebook.clone(), commitment.clone(), usage.to(dtype), entropy.to(dtype))
+        *terms, indices = _forward(rows, codes, mask, temperature, wants_grad(x, codes), backend)[:5]
+    return VQLoss(indices if x.ndim == 2 else indices.view(x.shape[:-1]), *terms)

@@ -50,7 +50,7 @@ class Rows(NamedTuple):
         return Rows(self.log_partition[span], self.positive[span], self.counts[span])
 
 
-def block_rows(anchors: Tensor) -> int:
+def block_rows(anchors: Tensor) -> Any:
     """Enough rows for an efficient product, in memory of the order of the columns' own."""
     return torch.sym_min(anchors.shape[0], torch.sym_max(anchors.shape[1], 1024) * (2 if anchors.is_cuda else 1))
 

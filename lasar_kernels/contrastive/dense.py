@@ -33,7 +33,7 @@ class ContrastGrads(NamedTuple):
 
 class SummedLoss(NamedTuple):
     loss: Tensor  # 0-d float32, the sum of log_partition − positive over the anchors that have a positive
-    count: Tensor  # 0-d float32, their number
+    counted: Tensor  # 0-d float32, their number
     anchors: Tensor  # the loss's `ContrastGrads`
     columns: Tensor
     tilts: Tensor
@@ -100,7 +100,12 @@ def dense_loss(
 def _start(kernels: Any, inputs: tuple[Any, ...], out: Contrast) -> tuple[Schedule, Rows]:
     kernels.row_scales(inputs[0], out.scales)
     kernels.row_scales(inputs[1], out.column_scales)
-    return Schedule(kernels, *inputs, out.scales, out.column_scales), Rows(*out[:3])
+    return _schedule(kernels, inputs, out)
+
+
+def _schedule(kernels: Any, inputs: tuple[Any, ...], out: Contrast) -> tuple[Schedule, Rows]:
+    operands: tuple[Any, ...] = (*inputs, out.scales, out.column_scales)
+    return Schedule(kernels, *operands), Rows(*out[:3])
 
 
 def _run_forward(kernels: Any, *arguments: Any) -> None:
@@ -111,7 +116,7 @@ def _run_forward(kernels: Any, *arguments: Any) -> None:
 
 def _run_backward(kernels: Any, *arguments: Any) -> None:
     saved, (grad_log_partition, grad_positive) = Contrast(*arguments[6:12]), arguments[12:14]
-    schedule, rows = Schedule(kernels, *arguments[:6], saved.scales, saved.column_scales), Rows(*saved[:3])
+    schedule, rows = _schedule(kernels, arguments[:6], saved)
     sums = GradientSums(schedule, *arguments[-1])
     for block in schedule.blocks(saved.products, saved=True):
         sums.add(block, rows.at(block.span), grad_log_partition[block.span], grad_positive[block.span])
@@ -128,7 +133,7 @@ def _run_loss(kernels: Any, *arguments: Any) -> None:
         sums.add(block, part, counted, -counted)
     has_positive = rows.counts > 0
     torch.sum((rows.log_partition - rows.positive).where(has_positive, 0), 0, out=out.loss)
-    torch.sum(has_positive, 0, dtype=torch.float32, out=out.count)
+    torch.sum(has_positive, 0, dtype=torch.float32, out=out.counted)
 
 
 _forward = KernelOp(dense_forward, composite=_run_forward)

@@ -74,10 +74,11 @@ def _select(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -
         return _allocate(labels, anchors, noise, counts)
     query, answer, template, region = _renumber(labels)
 
-    pair_keys, by_pair = (query * M + answer).sort(stable=True)
+    pair = query * M + answer
+    pair_keys, by_pair = pair.sort(stable=True)
     place_keys, by_place = (region * M + query).sort(stable=True)
     position = torch.empty_like(by_pair).scatter_(0, by_pair, torch.arange(M, device=labels.device))[anchors]
-    pair = torch.searchsorted(pair_keys, query * M + answer)
+    pair = torch.searchsorted(pair_keys, pair)
     same_answer, same_template, same_pair, same_both = (
         _Peers(label[by_place], label[anchors]) for label in (answer, template, pair, _renumber(pair * M + template))
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lasar_kernels.backends import backend_for_call
 from lasar_kernels.checks import check_positive, check_tensor
-from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad, widest_dtype
+from lasar_kernels.ops import KernelOp, cast, empty, full_precision, wants_grad, widest_dtype
 from lasar_kernels.pooling import reference
 from lasar_kernels.pooling.state import PoolState
 
@@ -153,7 +153,7 @@ def episodic_pool(
         check_tensor("state.mean", state.mean, (B, H, D), beside=tokens)
         check_tensor("state.log_weight", state.log_weight, (B, H), beside=tokens)
         wide = widest_dtype(tokens.device)
-        mean, log_weight = state.mean.to(wide), state.log_weight.to(wide)
+        mean, log_weight = cast(state.mean, wide), cast(state.log_weight, wide)
 
     backend = backend_for_call(tokens, queries)
     if backend == "reference":

@@ -1,6 +1,5 @@
 """`Atlas`."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from lasar_kernels.atlas.attention import atlas_attention
@@ -16,7 +15,7 @@ from lasar_kernels.ops import wants_grad
 
 @cached_per_weight_version
 def _keys_and_values(codes: Tensor, key: Tensor, value: Tensor, value_bias: Tensor, heads: int) -> list[Tensor]:
-    return [F.linear(codes, key), F.linear(codes, value, value_bias)]
+    return [project(codes, key, None), project(codes, value, value_bias)]
 
 
 @cached_per_weight_version

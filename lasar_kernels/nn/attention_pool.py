@@ -55,7 +55,7 @@ class AttentionPool(nn.Module):
         """Pool `tokens` [B,T,N,D] to [B,T,D]. `mask` and `state` are `episodic_pool`'s."""
         query, p = self.query, self.projections
         check_tensor("tokens", tokens, ("B", "T", "N", self.dim), beside=query)
-        weights = [query, p.query_weight, p.query_bias, p.key_weight]
+        weights: list[Tensor] = [query, p.query_weight, p.query_bias, p.key_weight]
         (queries,) = _folded_queries(weights, self.heads, query.dtype)
         pooled, state = episodic_pool(tokens, queries, mask=mask, state=state, decay=self.decay)
         return project(project_heads(pooled, p.value_weight, p.value_bias), p.output_weight, p.output_bias), state

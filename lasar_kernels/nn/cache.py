@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lasar_kernels.ops import define_op, full_precision, wants_grad
+from lasar_kernels.ops import PLAIN_TENSORS, define_op, full_precision, wants_grad
 
 Derive = Callable[..., list[Tensor]]
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
 class _Entry:
     derive: Derive
-    weights: list[weakref.ref[Tensor]]
-    stamps: list[Any]
-    tables: list[Tensor]
+    stamps: list[Any] = field(default_factory=list)
+    tables: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class _Watch:
 
 
 _watches: weakref.WeakKeyDictionary[UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
-_captured: weakref.WeakSet[_Entry] = weakref.WeakSet()
+_captured: weakref.WeakKeyDictionary[_Entry, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
 _derivations: dict[str, Derive] = {}
 
 
@@ -48,41 +48,43 @@ def cached_per_weight_version(derive: Derive) -> Callable[[list[Tensor], int, to
     _derivations[name] = derive
 
     def tables(weights: list[Tensor], heads: int, dtype: torch.dtype) -> list[Tensor]:
-        if torch.compiler.is_compiling():
-            if wants_grad(*weights):
-                return derive(*weights, heads)
-            return _copy_of_tables(weights, name, heads, dtype)
         if wants_grad(*weights):
-            if _capturing(weights[0]):  # Replays will change the weights unseen.
-                _watch(weights[0].untyped_storage()).trained_by_graph = True
+            note_training(*weights)
             return derive(*weights, heads)
-        return _tables(weights, name, heads, dtype)
+        return (_copy_of_tables if torch.compiler.is_compiling() else _tables)(weights, name, heads, dtype)
 
     return tables
 
 
+def note_training(*weights: Tensor) -> None:
+    """Weights that are trained inside a CUDA graph change unseen at each replay, so they never count as unchanged."""
+    if not torch.compiler.is_compiling() and _capturing(weights[0]):
+        for weight in filter(_is_plain, weights):
+            _watch(weight.untyped_storage()).trained_by_graph = True
+
+
 def refresh_captured(*_: Any) -> None:
     """Bring the tables that CUDA graphs read up to date. A replay runs no Python, so hooks call this."""
-    for entry in list(_captured):
-        weights = [weight for reference in entry.weights if (weight := reference()) is not None]
-        if len(weights) == len(entry.weights) and weights[0].device == entry.tables[0].device:
+    for entry, references in list(_captured.items()):
+        weights = [weight for reference in references if (weight := reference()) is not None]
+        if len(weights) == len(references) and weights[0].device == entry.tables[0].device:
             _refresh(entry, weights)
 
 
 def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) -> list[Tensor]:
     first = weights[0]
-    if not all(map(_is_plain, weights)) or (watch := _watch(first.untyped_storage())).trained_by_graph:
+    if not all(map(_is_plain, weights)):
         return _compute(name, heads, dtype, weights)
-    key = (name, heads, dtype, first.storage_offset())
+    watch, key = _watch(first.untyped_storage()), (name, heads, dtype, first.storage_offset())
     entry = watch.entries.get(key)
     if _capturing(first):
         if entry is None or not _is_current(entry, weights):
             return _compute(name, heads, dtype, weights)
         _follow_optimizers()
-        _captured.add(entry)
+        _captured[entry] = [weakref.ref(weight) for weight in weights]
         return entry.tables
     if entry is None:
-        entry = watch.entries[key] = _Entry(functools.partial(_compute, name, heads, dtype), [], [], [])
+        entry = watch.entries[key] = _Entry(functools.partial(_compute, name, heads, dtype))
     _refresh(entry, weights)
     return entry.tables
 
@@ -101,7 +103,6 @@ def _refresh(entry: _Entry, weights: list[Tensor]) -> None:
             torch._foreach_copy_(entry.tables, tables)
         else:
             entry.tables = tables
-        entry.weights = [weakref.ref(weight) for weight in weights]
         for weight in weights:
             _arm(weight)
         entry.stamps = [_stamp(weight) or weight.clone() for weight in weights]
@@ -120,17 +121,27 @@ def _is_unchanged(weight: Tensor, stamp: Any) -> bool:
 def _arm(weight: Tensor) -> None:
     """Set the mark, unless the memory can be written from outside: NumPy's, a mapped file's or another process's."""
     storage = weight.untyped_storage()
-    if not torch._C._is_cow_tensor(weight) and storage.resizable() and not (weight.is_cpu and storage.is_shared()):
+    if not _is_marked(weight) and storage.resizable() and not (weight.is_cpu and storage.is_shared()):
         _watch(storage).writes = object()
+        vars(storage)["resize_"] = functools.partial(_resize_unmarked, weakref.ref(storage))
         torch._lazy_clone(weight)
+
+
+def _resize_unmarked(reference: Callable[[], Any], size: int) -> UntypedStorage:
+    """FSDP and offloaders free a weight by resizing its storage, which PyTorch 2.14 gets wrong on a marked one."""
+    storage = reference()
+    storage.data_ptr()  # Asking for a writable pointer clears the mark.
+    return UntypedStorage.resize_(storage, size)
 
 
 def _stamp(weight: Tensor) -> tuple[Any, ...] | None:
     """Equal for as long as `weight` is unchanged. None without the mark, when only its values can tell."""
-    if not torch._C._is_cow_tensor(weight):
+    if not _is_marked(weight):
         return None
     version = None if weight.is_inference() else weight._version
-    return _watch(weight.untyped_storage()).writes, version, weight.storage_offset(), weight.shape, weight.stride()
+    watch = _watch(weight.untyped_storage())
+    writes = object() if watch.trained_by_graph else watch.writes
+    return writes, version, weight.storage_offset(), weight.shape, weight.stride()
 
 
 def _watch(storage: UntypedStorage) -> _Watch:
@@ -139,7 +150,7 @@ def _watch(storage: UntypedStorage) -> _Watch:
 
 def _is_plain(weight: Tensor) -> bool:
     """Not sharded, fake, on the meta device or inside a `torch.func` transform."""
-    return type(weight) in (torch.nn.Parameter, Tensor) and not weight.is_meta and torch._C._has_storage(weight)
+    return type(weight) in PLAIN_TENSORS and not weight.is_meta and torch._C._has_storage(weight)
 
 
 def _capturing(weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lasar_kernels.atlas.lookup import as_rows
 from lasar_kernels.checks import check_count, check_tensor
-from lasar_kernels.nn.cache import refresh_captured
+from lasar_kernels.nn.cache import note_training, refresh_captured
 from lasar_kernels.ops import accumulation_dtype
 
 _NEVER_USED = 2**62
@@ -57,7 +57,10 @@ class Codebook(nn.Module):
 
     def _current_codes(self) -> Tensor:
         """While learning, a copy, so that a restart cannot change what a pending backward pass has saved."""
-        return self.codes.clone() if self._is_learning() and torch.is_grad_enabled() else self.codes
+        if not (torch.is_grad_enabled() and self._is_learning()):
+            return self.codes
+        note_training(self.codes)
+        return self.codes.clone()
 
     def _codes_for(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """The codes to quantize `x` with. Pass the indices that result to `_record_usage`."""
@@ -97,6 +100,7 @@ class Codebook(nn.Module):
         _sum_over_ranks(offers)
         samples, restarted = offers[:, :-1], offers[:, -1:] > 0
         self.idle.masked_fill_(restarted[:, 0], 0)
+        note_training(self.codes)
         _overwrite(self.codes, samples, restarted)
         if "_sharded_codes" in self.__dict__:
             _overwrite(self.__dict__["_sharded_codes"], samples, restarted)

@@ -29,7 +29,8 @@ class VectorQuantizer(Codebook):
         """
         codes = self._codes_for(x, mask)
         indices = nearest_code(x, codes)
-        nearest = F.embedding(indices, codes)
+        dtype = accumulation_dtype(x, codes)  # Also of the sum of a code's gradients, which half precision would stall.
+        nearest = F.embedding(indices, codes.to(dtype) if self.training else codes)
         if mask is not None:
             x, nearest = x.where(mask[..., None], 0), nearest.where(mask[..., None], 0)
             indices = indices.where(mask, -1)
@@ -38,9 +39,8 @@ class VectorQuantizer(Codebook):
         quantized = nearest.detach().to(x.dtype)
         if x.requires_grad:
             quantized = quantized + (x - x.detach())
-        dtype = accumulation_dtype(x, codes)
         if not self.training:
             return quantized, indices, x.new_zeros((), dtype=dtype)
         count = max(indices.numel(), 1) if mask is None else mask.sum().clamp_min(1)
-        error = F.mse_loss(nearest.to(dtype), x.to(dtype), reduction="sum") / (count * self.dim)
+        error = F.mse_loss(nearest, x.to(dtype), reduction="sum") / (count * self.dim)
         return quantized, indices, self.commitment_weight * error

@@ -136,6 +136,7 @@ EVERY_OP = {
     "hard_negative": lambda size=7: hard_negative(size, size + 4, **learned()),
     "in_batch": lambda size=7: hard_negative(size, size + 4, in_batch=True, reduction="none"),
     "grouped": lambda size=7: grouped(size, reduction="none", **learned()),
+    "grouped_mean": lambda size=7: grouped(size, **learned()),
     "info_nce": lambda size=7: info_nce(size),
     "unpaired": lambda size=7: info_nce(size, size + 2, mode="unpaired", **learned()),
     "paired": lambda size=7: info_nce(size, mode="paired"),

@@ -1,5 +1,6 @@
 """Codebooks start from data and restart dead codes, the same on every rank."""
 
+import copy
 import math
 
 import kernel_oracles as oracles
@@ -115,6 +116,14 @@ def test_the_quantizer_returns_exact_codes_and_passes_gradients_straight_through
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, [x, module.codes]))
 
 
+def test_half_precision_codes_get_the_gradient_of_all_their_rows(device):
+    module = lk.nn.VectorQuantizer(WIDTH, 2).to(device, torch.bfloat16)
+    module.set_codes(torch.randn(2, WIDTH))
+    x, codes = torch.randn(5000, WIDTH).to(module.codes), module.codes.double()
+    (expected,) = torch.autograd.grad(oracles.vq(x.double(), codes)["codebook"], codes)
+    assert_near(torch.autograd.grad(module(x)[2], module.codes)[0], expected, torch.bfloat16)
+
+
 @every_codebook
 def test_upkeep_compiles_into_one_graph(device, make):
     torch.compiler.reset()
@@ -158,6 +167,15 @@ def _train_on_two_ranks(rank, rendezvous):
         dist.all_gather_object(outcomes, outcome)
         assert outcomes[0] == outcomes[1]
         assert len(set(outcome[0])) == CODES and {row // 40 for row in outcome[0]} == {0, 1}
+
+    # FSDP refills the same storage with each version of the weights.
+    torch.manual_seed(0)
+    plain = lk.nn.Atlas(WIDTH, CODES, 3)
+    sharded = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_near(sharded(batches[rank]), plain(batches[rank]))
+            sharded.codes.mul_(2), plain.codes.mul_(2)
     dist.destroy_process_group()
 
 

@@ -67,12 +67,16 @@ def test_inference_gives_the_training_values(backend, make):
             assert_near(value, training[name])
 
 
-@each("make", {name: cases.EVERY_OP[name] for name in ("pool_resumed", "attention", "vq", "in_batch", "unpaired")})
+@each("make", {name: cases.EVERY_OP[name] for name in ("pool_resumed", "attention", "vq", "in_batch", "info_nce")})
 def test_any_one_input_may_be_the_only_one_with_a_gradient(fast_backend, make):
     case = make().to(fast_backend.device)
     names = {name for name, value in case.inputs.items() if is_float(value)}
     for name in names:
         check(case, frozen=names - {name})
+
+
+def test_a_temperature_learns_from_frozen_features(fast_backend):
+    check(cases.EVERY_OP["grouped_mean"]().to(fast_backend.device), frozen=["features"])
 
 
 @each("layout", LAYOUTS)

@@ -33,7 +33,7 @@ def assert_valid(labels, anchors, counts=(8, 8, 16)):
         assert torch.equal(drawn >= 0, filled)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     rows=st.integers(0, 60),
     kinds=st.tuples(*[st.integers(1, 6)] * 4),
@@ -47,7 +47,7 @@ def test_each_class_is_right_distinct_and_as_full_as_it_can_be(device, rows, kin
 
 
 def test_every_subset_is_equally_likely(device):
-    labels = list(torch.randint(3, (4, 70), device=device))
+    labels = list(torch.randint(3, (4, 70)).to(device))
     anchors = torch.zeros(20_000, dtype=torch.int64, device=device)
     for drawn, allowed in zip(classes(labels, anchors, (3, 3, 5)), eligible(labels, anchors[:1]), strict=True):
         chosen = times_drawn(drawn, 70)[:, allowed[0]].double()

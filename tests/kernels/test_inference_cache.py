@@ -12,6 +12,7 @@ from kernel_cases import CODES, WIDTH
 from torch.utils.flop_counter import FlopCounterMode
 
 import lasar_kernels as lk
+from lasar_kernels.nn import cache
 
 
 @pytest.fixture(params=["atlas", "pool"])
@@ -50,7 +51,15 @@ def step(optimizer, **options):
     return change
 
 
+def offload_and_refill(parameter):
+    values, size = parameter * 2 + 0.1, parameter.untyped_storage().nbytes()
+    parameter.untyped_storage().resize_(0)
+    parameter.untyped_storage().resize_(size)
+    parameter.data.copy_(values)
+
+
 CHANGES = {
+    "offloaded": offload_and_refill,
     "in_place": lambda parameter: parameter.add_(torch.randn_like(parameter)),
     "through_data": lambda parameter: parameter.data.add_(torch.randn_like(parameter)),
     "one_row_through_data": lambda parameter: parameter.data[3].add_(1),
@@ -58,6 +67,7 @@ CHANGES = {
     "another_view": lambda parameter: (
         setattr(parameter, "data", parameter.data.t()) if parameter.shape[0] == WIDTH else 0
     ),
+    "swapped": lambda parameter: torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter * 2 + 0.1)),
     "foreach_adam": step(torch.optim.AdamW, foreach=True),
     "fused_adam": step(torch.optim.AdamW, fused=True),
     "fused_sgd": step(torch.optim.SGD, fused=True),
@@ -80,6 +90,20 @@ def test_projections_are_computed_once_and_no_weight_moves(module, mode):
         first, second, third = (flops(module) for _ in range(3))
     assert first > second == third
     assert [parameter.data_ptr() for parameter in module.parameters()] == addresses
+
+
+@pytest.mark.parametrize("dim", [WIDTH, 264])
+@torch.no_grad()
+def test_the_kernels_own_reads_of_the_weights_are_no_change(device, dim, monkeypatch):
+    """With no dispatch mode watching, and at a width whose projections take the kernel."""
+    pool, atlas = lk.nn.AttentionPool(dim).to(device), lk.nn.Atlas(dim, CODES).to(device)
+    tokens = torch.randn(1, 1, 5, dim, device=device)
+    atlas(pool(tokens)[0], return_nearest=True)
+    monkeypatch.setattr(cache, "_derivations", {})
+    atlas(pool(tokens)[0], return_nearest=True)
+    atlas.codes.data.mul_(2)
+    with pytest.raises(KeyError):
+        atlas(tokens)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -122,6 +146,19 @@ def test_writes_through_numpy(exported):
 
 
 @torch.no_grad()
+def test_weights_in_shared_memory_or_a_mapped_file(tmp_path):
+    shared, mapped = lk.nn.Atlas(WIDTH, CODES, 3), lk.nn.Atlas(WIDTH, CODES, 3)
+    read(shared)
+    torch.save(mapped.state_dict(), tmp_path / "atlas.pt")
+    mapped.load_state_dict(torch.load(tmp_path / "atlas.pt", mmap=True), assign=True)
+    for atlas in (shared.share_memory(), mapped):
+        read(atlas)
+        atlas.codes.data.mul_(2)
+        assert flops(atlas) > flops(atlas)
+        assert_near(read(atlas), fresh(atlas))
+
+
+@torch.no_grad()
 def test_modules_that_share_a_weight_both_see_it_change():
     first, second = (lk.nn.Atlas(WIDTH, CODES, 3) for _ in range(2))
     second.projections = first.projections
@@ -160,6 +197,23 @@ def test_the_cache_is_not_saved_and_keeps_no_weight_alive():
     del atlas
     gc.collect()
     assert storage() is None
+
+
+@torch.no_grad()
+def test_a_training_step_captured_in_a_graph_leaves_nothing_stale(gpu):
+    atlas, graph = lk.nn.Atlas(WIDTH, CODES, 3).to(gpu), torch.cuda.CUDAGraph()
+    tokens, parameters = tokens_for(atlas), list(atlas.parameters())
+
+    @torch.enable_grad()
+    def gradients():
+        return torch.autograd.grad(atlas(tokens).square().mean(), parameters)
+
+    gradients()
+    with torch.cuda.graph(graph):
+        torch._foreach_sub_(parameters, gradients())
+    read(atlas)
+    graph.replay()
+    assert_near(read(atlas), fresh(atlas))
 
 
 @each("change", {"optimizer": CHANGES["fused_adam"], "load_state_dict": None, "eager_call": CHANGES["through_data"]})

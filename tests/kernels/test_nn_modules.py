@@ -5,8 +5,8 @@ import copy
 import kernel_oracles as oracles
 import pytest
 import torch
-from kernel_accuracy import assert_near, each, every_dtype_sanitizing, relative_error, upstream
-from kernel_cases import CODES, WIDE, WIDTH
+from kernel_accuracy import assert_near, check, each, every_dtype_sanitizing, relative_error, upstream
+from kernel_cases import CODES, WIDE, WIDTH, Case
 
 import lasar_kernels as lk
 from lasar_kernels.nn.linear import project, project_heads
@@ -117,6 +117,22 @@ def test_projections_of_a_few_rows(backend, shape, dtype):
     assert_near(project_heads(x, weight, None), expected, dtype)
     assert_near(project_heads(x, weight, bias), expected + bias, dtype)
     assert_near(project(x[:, 0], weight, bias), x[:, 0].double() @ weight.double().T + bias, dtype)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("frozen", [(), ("x",), ("weight", "bias")])
+def test_wide_float32_projections_and_their_gradients(frozen, compiled):
+    def ours(x, weight, bias):
+        return {"output": project(project_heads(x, weight, bias), weight, None)}
+
+    def plain(x, weight, bias):
+        return {"output": (torch.einsum("rhd,hod->rho", x, weight.view(5, -1, 300)).flatten(1) + bias) @ weight.T}
+
+    torch.compiler.reset()
+    function = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else ours
+    for rows in (37, 300):
+        inputs = {"x": torch.randn(rows, 5, 300), "weight": torch.randn(300, 300), "bias": torch.randn(300)}
+        check(Case(function, plain, inputs, tuple(inputs), (("output",),)), frozen=frozen)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])

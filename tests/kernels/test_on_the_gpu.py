@@ -58,13 +58,15 @@ def test_batches_past_65_535(gpu, make):
 
 
 def test_anchors_past_65_535(gpu):
-    """Copies of a small problem, which the oracle can afford."""
-    small = cases.hard_negative(7, reduction="sum").to(gpu)
-    expected = check(small)
-    copies = {name: torch.cat([small.inputs[name]] * 10_000) for name in ("anchors", "positives", "negatives")}
-    actual = evaluate(small.but(**copies))
-    assert_near(actual["d(loss)/d(anchors)"][-7:], expected["d(loss)/d(anchors)"])
-    assert_near(actual["d(loss)/d(bank)"] / 10_000, expected["d(loss)/d(bank)"])
+    """Copies of a small problem, which the oracle can afford, each with its own rows of the bank."""
+    small = cases.hard_negative(7, 11, reduction="sum").to(gpu)
+    copies = {name: torch.cat([value] * 10_000) for name, value in small.inputs.items() if torch.is_tensor(value)}
+    starts = torch.arange(70_000, device=gpu) // 7 * 11
+    copies["positives"] += starts * (copies["positives"] >= 0)
+    copies["negatives"] += starts[:, None] * (copies["negatives"] >= 0)
+    actual, expected = evaluate(small.but(**copies)), check(small)
+    for name in ("d(loss)/d(anchors)", "d(loss)/d(bank)"):
+        assert_near(actual[name], expected[name].repeat(10_000, 1))
 
 
 @each("make", cases.EVERY_OP)
@@ -91,6 +93,19 @@ def test_a_cuda_graph_captures_the_sampler(gpu):
     labels[0] = rows // 2
     graph.replay()
     assert torch.equal(positives, rows ^ 1)
+
+
+@pytest.mark.parametrize("name", ["pool_resumed", "read_and_lookup", "vq", "in_batch", "grouped_mean"])
+def test_a_new_size_compiles_no_kernel(gpu, name, monkeypatch):
+    """Triton would specialise on a size that is 1 or a multiple of 16."""
+    from triton import knobs
+
+    make, compiled = cases.EVERY_OP[name], []
+    evaluate(make(13).to(gpu))
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    for size in (1, 12, 16, 37, 300):
+        evaluate(make(size).to(gpu))
+    assert not compiled
 
 
 def past_two_to_the_31(tail):

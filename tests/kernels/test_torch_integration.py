@@ -36,17 +36,21 @@ def leaf(value, requires_grad):
     return value.detach().requires_grad_(requires_grad) if is_float(value) else value
 
 
-@every_kernel
+@each("make", {**cases.EVERY_KERNEL, "grouped_mean": cases.EVERY_OP["grouped_mean"]})
 def test_opcheck_on_the_calls_that_a_function_makes(device, make):
     with Recorder() as recorder:
         evaluate(make().to(device))
     assert recorder.calls
     for op, args in recorder.calls.items():
-        torch.library.opcheck(op, [leaf(arg, "forward" in op.name()) for arg in args])
+        torch.library.opcheck(op, [leaf(arg, "backward" not in op.name()) for arg in args])
 
 
-def test_opcheck_on_the_sampler_and_the_cache(device):
+def test_opcheck_on_the_ops_of_modules_and_the_sampler(device):
     weights = [torch.randn(4, 4, device=device)]
+    backend = lk.backend_for(weights[0])
+    torch.library.opcheck(
+        torch.ops.lasar_kernels.matvec, (torch.randn(1, 2, 4, device=device), *weights, None, backend)
+    )
     torch.library.opcheck(torch.ops.lasar_kernels.cached_tables, (weights, "_copy_of_codes", 1, torch.float32))
     with Recorder() as recorder:
         lk.sample_hard_negatives(*torch.randint(3, (4, 20), device=device))
@@ -160,6 +164,7 @@ def largest_allocation(case, device, frozen=()):
     """In float32 elements, over a forward and a backward pass."""
     case = case.to(device)
     leaves = [case.inputs[name].requires_grad_() for name in case.data if name not in frozen]
+    evaluate(case)  # Libraries make their workspaces.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         torch.autograd.grad(case()[case.losses[0][0]].sum(), leaves)
     return max(event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]") // 4

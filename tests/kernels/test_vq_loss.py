@@ -54,6 +54,16 @@ def test_small_errors_are_not_lost_to_cancellation(backend):
     check(replace(case.but(x=x), losses=case.losses[:1]).to(backend.device))
 
 
+def test_losses_may_be_changed_in_place(device):
+    case = cases.vq().to(device)
+    case.inputs["x"].requires_grad_()
+    results = case()
+    expected = results["commitment"].item()
+    results["codebook"] += results["entropy"].mul_(0.1)
+    results["codebook"].backward()
+    assert results["commitment"] == expected
+
+
 def test_leading_dimensions_with_a_mask(backend):
     check(cases.vq().but(x=torch.randn(2, 5, cases.WIDTH), mask=torch.rand(2, 5) < 0.7).to(backend.device))
 

@@ -10,7 +10,8 @@ from lasar_kernels.triton_common.device import INTERPRETED, alignment, cdiv, cur
 
 # Below this many multiply-adds, cuBLAS's float32 kernels win by their choice of small tiles.
 _LARGE = 1 << 29
-_TILES = {"BLOCK_M": 128, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
+_HOPPER_TILES = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_warps": 8, "num_stages": 3}
+_TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -98,15 +99,17 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
         rounded = True  # TF32 has float16's digits and float32's range.
 
     (batch, M, K), N = a.shape, b.shape[2]
-    tiles = batch * cdiv(M, _TILES["BLOCK_M"]) * cdiv(N, _TILES["BLOCK_N"])
-    splits = max(1, min(4 * current_gpu().multiprocessors // tiles, K // 512))
+    gpu = current_gpu()
+    options = _HOPPER_TILES if gpu.is_hopper and steady else _TILES
+    tiles = batch * cdiv(M, options["BLOCK_M"]) * cdiv(N, options["BLOCK_N"])
+    splits = max(1, min(4 * gpu.multiprocessors // tiles, K // 512))
     target = out if splits == 1 else out.new_empty(batch * splits, M, N, dtype=torch.float32)
     a_transposed, b_transposed = (x.stride(2) != 1 for x in (a, b))
     strides = [x.stride(0) if len(x) > 1 else 0 for x in (a, b, target)]
     strides += [a.stride(1 + a_transposed), b.stride(1 + b_transposed), target.stride(1)]
     align = alignment(*strides, M if a_transposed else K, K if b_transposed else N, N) if steady else 1
     sizes = (M, N, K, splits, int(accumulate and splits == 1), *strides)
-    _matmul_kernel[(tiles * splits,)](a, b, target, *sizes, a_transposed, b_transposed, align, rounded, **_TILES)
+    _matmul_kernel[(tiles * splits,)](a, b, target, *sizes, a_transposed, b_transposed, align, rounded, **options)
     if splits > 1:
         total = target.view(batch, splits, M, N).sum(1)
         (out.add_ if accumulate else out.copy_)(total)

@@ -35,8 +35,15 @@ def pooling(dtype):
     tokens, queries = leaf(2, 64, 196, 1152, dtype=dtype), leaf(8, 1152)
     backward(lk.episodic_pool(tokens, queries)[0], tokens, queries)
     with torch.no_grad():
-        state, mask = lk.PoolState.empty(1, 8, 1152), torch.ones(1, 1, 196, dtype=torch.bool)
-        lk.episodic_pool(tokens[:1, :1], queries.to(dtype), mask=mask, state=state)
+        lk.episodic_pool(tokens[:1, :1], queries.to(dtype), state=lk.PoolState.empty(1, 8, 1152))
+
+
+def masked(dtype):
+    """Not a benchmark shape, but the branches that those leave out: masks, odd widths and two groups of heads."""
+    tokens, queries, codes = leaf(2, 3, 5, 100, dtype=dtype), leaf(12, 100), leaf(40, 100, dtype=dtype)
+    mask = torch.ones(2, 3, 5, dtype=torch.bool)
+    backward(lk.episodic_pool(tokens, queries, mask=mask)[0], tokens, queries)
+    backward(lk.vq_loss(tokens, codes, mask=mask).entropy, tokens, codes)
 
 
 def wide_pooling(dtype):
@@ -74,7 +81,9 @@ def projection(dtype):
         project(leaf(1, 1152, dtype=dtype), leaf(1152, 1152, dtype=dtype), leaf(1152, dtype=dtype))
 
 
-WORKLOADS = {work.__name__: work for work in (projection, pooling, wide_pooling, lookup, vq, attention, contrastive)}
+WORKLOADS = {
+    work.__name__: work for work in (projection, pooling, wide_pooling, masked, lookup, vq, attention, contrastive)
+}
 
 
 def compile_instead_of_launching(arch):

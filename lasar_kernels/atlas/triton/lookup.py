@@ -81,7 +81,6 @@ def _screen_kernel(
     K: tl.constexpr,
     D: tl.constexpr,
     PLANES: tl.constexpr,
-    MODE: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -100,25 +99,17 @@ def _screen_kernel(
     code_pointers = planes + tl.minimum(k, K - 1)[None, :].to(tl.int64) * D
     products = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
     squares = tl.zeros((BLOCK_R, BLOCK_D), tl.float32)
-    if MODE == 1:
-        for start in tl.range(0, D, BLOCK_D, loop_unroll_factor=3):
-            d = start + tl.arange(0, BLOCK_D)
-            again = load(row_pointers + d[None, :], ((d < D) | (D % BLOCK_D == 0))[None, :])
-            squares += again * again
-        square = tl.sum(squares, 1)
     for start in range(0, D, BLOCK_D):
         d = start + tl.arange(0, BLOCK_D)
         inside = (d < D) | (D % BLOCK_D == 0)
+        # Negated, the rows reach the tensor cores from registers. When a tile in shared memory has a second reader,
+        # Triton 3.6 refills its buffer while an asynchronous product may still be reading it.
         rows = tl.load(row_pointers + d[None, :], inside[None, :], 0.0)
-        if MODE == 0:
-            if rows.dtype == tl.float32:
-                rows = (0.0 if centre is None else load(centre + d, inside)[None, :]) - rows
-            else:
-                rows = (rows.to(tl.int16, bitcast=True) ^ tl.full((), -0x8000, tl.int16)).to(rows.dtype, bitcast=True)
-            squares += widen(rows) * widen(rows)
-        elif MODE == 2:
-            again = widen(tl.load(row_pointers + d[None, :], inside[None, :], 0.0, eviction_policy="evict_last"))
-            squares += again * again
+        if rows.dtype == tl.float32:
+            rows = (0.0 if centre is None else load(centre + d, inside)[None, :]) - rows
+        else:
+            rows = (rows.to(tl.int16, bitcast=True) ^ tl.full((), -0x8000, tl.int16)).to(rows.dtype, bitcast=True)
+        squares += widen(rows) * widen(rows)
         high = tl.load(code_pointers + d[:, None], inside[:, None], 0.0)
         if PLANES == 1:
             products = dot(rows, high, products)
@@ -126,16 +117,13 @@ def _screen_kernel(
             products = dot_split(
                 rows, high, tl.load(code_pointers + K * D + d[:, None], inside[:, None], 0.0), products
             )
-    if MODE == 0:
-        products = -products
-    if MODE != 1:
-        square = tl.sum(squares, 1)
+    products = -products
     if scores is not None:
         tl.store(scores + r[:, None] * K + k[None, :], products, (r < R)[:, None] & (k < K)[None, :])
 
     # The floors stand for products and squares that underflow.
     half_squares = tl.load(terms + k, k < K, 0.0)
-    norms = tl.sqrt(square + D * 1e-37)
+    norms = tl.sqrt(tl.sum(squares, 1) + D * 1e-37)
     margin = norms * tl.max(tl.load(terms + K + k, k < K, 0.0)) + tl.max(half_squares) * 2.0**-20 + D * 1e-37
     s = products - tl.where(k < K, half_squares, INF)[None, :]
     best = tl.max(s, 1)
@@ -227,7 +215,7 @@ def _screen_tiles(planes: Tensor, gpu: Gpu) -> dict[str, int]:
     widest = (256 if gpu.is_hopper else 128) // count
     block_k, block_d = block_for(K, widest, 32), block_for(D, 128 // planes.itemsize)
     stages = 4 if gpu.is_hopper else 3
-    return {"MODE": 0, "BLOCK_R": 128, "BLOCK_K": block_k, "BLOCK_D": block_d, "num_warps": 8, "num_stages": stages}
+    return {"BLOCK_R": 128, "BLOCK_K": block_k, "BLOCK_D": block_d, "num_warps": 8, "num_stages": stages}
 
 
 def find_nearest(x: Tensor, book: Codebook, mask: Tensor | None, indices: Tensor, scores: Tensor | None = None) -> None:

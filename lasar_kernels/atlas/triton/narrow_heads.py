@@ -196,7 +196,7 @@ def _tiles(gpu: Gpu) -> tuple[dict[str, int], ...]:
     if gpu.is_hopper:
         tiles = ((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3))
     else:
-        tiles = ((128, 32, 8, 2), (64, 32, 4, 2), (16, 64, 8, 2))
+        tiles = ((128, 32, 8, 2), (64, 32, 4, 2), (16, 32, 4, 2))
     return tuple(dict(zip(names, tile, strict=True)) for tile in tiles)
 
 

@@ -18,12 +18,12 @@ from lasar_kernels.pooling.triton.tiles import (
     load_vectors,
     prefetch_tile,
     score_tile,
-    score_wide_tokens,
-    store_vectors,
+    store_sums,
     tiling,
     token_layout,
-    zero_vectors,
+    zero_sums,
 )
+from lasar_kernels.pooling.triton.wide import score_wide_tokens
 from lasar_kernels.triton_common.arithmetic import INF, dot, dot_unrounded, finite_or_zero, load, store
 from lasar_kernels.triton_common.device import block_for, cdiv, current_gpu
 
@@ -64,28 +64,29 @@ def _score_gradient_kernel(
     group = tl.program_id(1)
     heads = group * HEADS + tl.arange(0, HEADS)
     first = 0 if wide_products is None else tl.program_id(2) * (SHAPE[0] * SHAPE[1] * SHAPE[2])
-    sums, ones = zero_vectors(SHAPE), tl.full((HEADS,), 1.0, tl.float32)
+    sums, ones = zero_sums(SHAPE), tl.full((HEADS,), 1.0, tl.float32)
     for index in range(tl.program_id(0), items, tl.num_programs(0)):
         item = tl.cast(index, tl.int64)
         frame, start = item // splits, (item % splits).to(tl.int32) * run
         end = tl.minimum(start + run, N)
-        rows = tokens + (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
-        log_weight = finite_or_zero(tl.load(log_weights + frame * H + heads, heads < H, 0.0))
+        origin = tokens + (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
+        log_weight = finite_or_zero(load(log_weights + frame * H + heads, heads < H))
         baseline = load(baselines + frame * H + heads, heads < H)
         if wide_products is None:
-            vectors = load_vectors(carried + frame * H * D, heads, H, D, SHAPE)
+            vectors = load_vectors(carried + frame * H * D, heads, H, D, tokens.dtype.element_ty, SHAPE)
         for tile_start in tl.range(start, end, TOKENS, num_stages=STAGES):
             n = tile_start + tl.arange(0, TOKENS)
             kept = kept_tokens(mask, frame, n, end, N)
-            tile = load_tile(rows + n.to(tl.int64) * token_stride * ALIGN, kept, D, first, SHAPE)
-            prefetch_tile(rows + (n + TOKENS).to(tl.int64) * token_stride * ALIGN, n + TOKENS < end, D, first, SHAPE)
+            rows = origin + n.to(tl.int64) * token_stride * ALIGN
+            tile = load_tile(rows, kept, D, first, SHAPE)
+            prefetch_tile(rows + token_stride * ALIGN * TOKENS, n + TOKENS < end, D, first, SHAPE)
             cells, inside = (frame * H + heads[None, :]) * N + n[:, None], kept[:, None] & (heads < H)[None, :]
-            weights = tl.exp((tl.load(scores + cells, inside, -INF) - log_weight[None, :]).to(tl.float32))
+            weights = tl.exp(tl.load(scores + cells, inside, -INF) - log_weight[None, :])
             products = (
                 score_tile(tile, vectors, SHAPE) if wide_products is None else load(wide_products + cells, inside)
             )
             slopes = tl.where(inside, weights * (products - baseline[None, :]), 0.0)
-            sums = add_tile(sums, ones, tile, slopes, SHAPE)
+            sums = add_tile(sums, ones, slopes, tile, rows, kept, D, first, SHAPE)
             if coefficients is not None:
                 slots = ((frame * tl.num_programs(1) + group) * N + n[:, None]) * (2 * HEADS) + tl.arange(0, HEADS)[
                     None, :
@@ -93,7 +94,7 @@ def _score_gradient_kernel(
                 tl.store(coefficients + slots, weights, (n < end)[:, None] & (first == 0))
                 tl.store(coefficients + slots + HEADS, slopes, (n < end)[:, None] & (first == 0))
 
-    store_vectors(query_sums + tl.program_id(0).to(tl.int64) * H * D, sums, ones, heads, first, H, D, SHAPE)
+    store_sums(query_sums + tl.program_id(0).to(tl.int64) * H * D, sums, ones, heads, first, H, D, SHAPE)
 
 
 @triton.jit

@@ -18,12 +18,12 @@ from lasar_kernels.pooling.triton.tiles import (
     load_vectors,
     prefetch_tile,
     score_tile,
-    score_wide_tokens,
-    store_vectors,
+    store_sums,
     tiling,
     token_layout,
-    zero_vectors,
+    zero_sums,
 )
+from lasar_kernels.pooling.triton.wide import score_wide_tokens
 from lasar_kernels.triton_common.arithmetic import INF, finite_or_zero, load, narrow, softmax_step
 from lasar_kernels.triton_common.device import cdiv, current_gpu
 
@@ -62,16 +62,17 @@ def _mean_kernel(
     end = tl.minimum(start + run, N)
     tokens += (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
     if wide_scores is None:
-        vectors = load_vectors(queries, heads, H, D, SHAPE)
+        vectors = load_vectors(queries, heads, H, D, tokens.dtype.element_ty, SHAPE)
 
-    sums = zero_vectors(SHAPE)
+    sums = zero_sums(SHAPE)
     peak = tl.full((HEADS,), -INF, tl.float32)
     total = tl.zeros((HEADS,), tl.float32)
     for tile_start in tl.range(start, end, TOKENS, num_stages=STAGES):
         n = tile_start + tl.arange(0, TOKENS)
         kept = kept_tokens(mask, frame, n, end, N)
-        tile = load_tile(tokens + n.to(tl.int64) * token_stride * ALIGN, kept, D, first, SHAPE)
-        prefetch_tile(tokens + (n + TOKENS).to(tl.int64) * token_stride * ALIGN, n + TOKENS < end, D, first, SHAPE)
+        rows = tokens + n.to(tl.int64) * token_stride * ALIGN
+        tile = load_tile(rows, kept, D, first, SHAPE)
+        prefetch_tile(rows + token_stride * ALIGN * TOKENS, n + TOKENS < end, D, first, SHAPE)
         cells, inside = (frame * H + heads[None, :]) * N + n[:, None], (n < end)[:, None] & (heads < H)[None, :]
         scores = score_tile(tile, vectors, SHAPE) if wide_scores is None else load(wide_scores + cells, inside)
         scores = tl.where(kept[:, None], scores, -INF)
@@ -80,10 +81,10 @@ def _mean_kernel(
             weights = narrow(weights, tokens.dtype.element_ty)  # Only a gradient would magnify this rounding.
         else:
             tl.store(saved_scores + cells, scores, inside & (first == 0))
-        sums = add_tile(sums, fade, tile, weights, SHAPE)
+        sums = add_tile(sums, fade, weights, tile, rows, kept, D, first, SHAPE)
 
     tl.store(log_weights + item * H + heads, finite_or_zero(peak) + tl.log(total), (heads < H) & (first == 0))
-    store_vectors(means + item * H * D, sums, tl.where(total == 0, 0.0, 1 / total), heads, first, H, D, SHAPE)
+    store_sums(means + item * H * D, sums, tl.where(total == 0, 0.0, 1 / total), heads, first, H, D, SHAPE)
 
 
 def pool_forward(

@@ -1,8 +1,8 @@
 """How both passes hold a tile of tokens on chip while they score it and then sum it.
 
-Eight heads fill a single tensor-core instruction, so the warps of a program share out the width instead: a tile is
-a tuple of blocks [warps, TOKENS, columns], and each warp multiplies its own columns. SHAPE is (pieces, warps, columns).
-Tokens too wide for that are cut into slabs, and `score_kernel` scores them in a pass of its own.
+Eight heads fill a single tensor-core instruction, so the warps of a program share out the width instead. A tile is a
+tuple of pieces [warps, TOKENS, columns], and each warp multiplies its own columns; SHAPE is (pieces, warps, columns).
+Tokens too wide for that are cut into slabs, and scored in a pass of their own.
 """
 
 import functools
@@ -16,8 +16,11 @@ from torch import Tensor
 from lasar_kernels.triton_common.arithmetic import dot_unrounded, store, widen
 from lasar_kernels.triton_common.device import INTERPRETED, Gpu, alignment, block_for, cdiv
 
-HEADS = tl.constexpr(8)  # for each program
+HEADS = tl.constexpr(8)  # of one program
 TOKENS = tl.constexpr(16)
+UNSPECIALISED = ["T", "batch_stride", "frame_stride", "token_stride", "splits", "run", "items"]
+_CAN_PREFETCH = tl.constexpr(not INTERPRETED)
+_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 
 
 class Tiling(NamedTuple):
@@ -27,36 +30,12 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def tiling(width: int, dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    warps, columns = (8, 16) if dtype == torch.float32 else (4, 32)
-    while warps > 1 and warps * columns >= 2 * width:
-        warps //= 2
-    if width > 10 * warps * columns:
-        warps = 8
+    warps, columns = block_for(cdiv(width, 64), 8, 1), 16
     pieces = cdiv(width, warps * columns)
-    piece_bytes = warps * columns * TOKENS.value * dtype.itemsize
-    room = (gpu.shared_memory - 24 * 1024) // piece_bytes
-    slabs = 1 if pieces <= min(10, room) else cdiv(pieces, 4)
-    pieces = cdiv(pieces, slabs)
-    stages = 3 if 2 * pieces <= room else 2
-    return Tiling(
-        slabs,
-        {
-            "SHAPE": tuple(
-                map(
-                    tl.constexpr,
-                    (
-                        pieces,
-                        warps,
-                        columns,
-                        int(dtype != torch.float32),
-                        int(dtype == torch.float32 and not INTERPRETED),
-                    ),
-                )
-            ),
-            "num_warps": warps,
-            "STAGES": stages,
-        },
-    )
+    slabs = 1 if pieces <= 9 else cdiv(pieces, 4)  # More pieces would not fit in registers.
+    shape = tuple(map(tl.constexpr, (cdiv(pieces, slabs), warps, columns)))
+    stages = 1 if dtype == torch.float32 else 3 if gpu.shared_memory > 128 * 1024 else 2
+    return Tiling(slabs, {"SHAPE": shape, "STAGES": stages, "num_warps": warps})
 
 
 def frame_splits(frames: int, tokens: int, programs: int) -> tuple[int, int]:
@@ -74,9 +53,6 @@ def token_layout(tokens: Tensor) -> tuple[Any, ...]:
     return tokens, T, *(stride // align for stride in strides), N, D, align
 
 
-UNSPECIALISED = ["T", "batch_stride", "frame_stride", "token_stride", "splits", "run", "items"]
-
-
 @triton.jit
 def kept_tokens(mask: tl.tensor, frame: tl.tensor, n: tl.tensor, end: tl.tensor, N: tl.constexpr) -> tl.tensor:
     kept = n < end
@@ -86,8 +62,15 @@ def kept_tokens(mask: tl.tensor, frame: tl.tensor, n: tl.tensor, end: tl.tensor,
 
 
 @triton.jit
-def piece_columns(first: tl.tensor, piece: tl.constexpr, WARPS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    return (tl.arange(0, WARPS) + piece * WARPS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :] + first
+def _columns(first: tl.tensor, piece: tl.constexpr, SHAPE: tl.tuple) -> tl.tensor:
+    """[warps, columns]."""
+    return (tl.arange(0, SHAPE[1]) + piece * SHAPE[1])[:, None] * SHAPE[2] + tl.arange(0, SHAPE[2])[None, :] + first
+
+
+@triton.jit
+def _piece(rows: tl.tensor, kept: tl.tensor, columns: tl.tensor, D: tl.constexpr) -> tl.tuple:
+    """Pointers and mask."""
+    return rows[None, :, None] + columns[:, None, :], kept[None, :, None] & (columns < D)[:, None, :]
 
 
 @triton.jit
@@ -95,37 +78,40 @@ def load_tile(rows: tl.tensor, kept: tl.tensor, D: tl.constexpr, first: tl.tenso
     """The tokens at `rows` [TOKENS], from column `first` on, with zeros for those not kept."""
     tile = ()
     for piece in tl.static_range(SHAPE[0]):
-        columns = piece_columns(first, piece, SHAPE[1], SHAPE[2])[:, None, :]
-        tile += (tl.load(rows[None, :, None] + columns, kept[None, :, None] & (columns < D), 0.0),)
+        pointers, inside = _piece(rows, kept, _columns(first, piece, SHAPE), D)
+        tile += (tl.load(pointers, inside, 0.0),)
     return tile
 
 
 @triton.jit
-def load_vectors(vectors: tl.tensor, heads: tl.tensor, H: tl.constexpr, D: tl.constexpr, SHAPE: tl.tuple) -> tl.tuple:
-    """One vector of [H,D] for each head, as pieces [WARPS, COLUMNS, HEADS]."""
+def prefetch_tile(rows: tl.tensor, wanted: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> None:
+    """Ask the L2 for a float32 tile, a line at a time. Triton pipelines half tiles, but has no room for these."""
+    if _CAN_PREFETCH and rows.dtype.element_ty == tl.float32:
+        slab: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
+        for start in tl.static_range(0, slab, 2 * SHAPE[1] * 32):
+            columns = (tl.arange(0, 2 * SHAPE[1]) * 32 + start)[None, :]
+            inside = wanted[:, None] & (columns + first < D) & (columns < slab)
+            operands = [rows[:, None] + columns + first, inside.to(tl.int32)]
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def load_factors(pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What tokens of `dtype` are multiplied by: in that dtype if they already are, else in float32."""
+    factors = tl.load(pointers, inside, 0.0)
+    return factors if factors.dtype == dtype else widen(factors)
+
+
+@triton.jit
+def load_vectors(
+    vectors: tl.tensor, heads: tl.tensor, H: tl.constexpr, D: tl.constexpr, dtype: tl.constexpr, SHAPE: tl.tuple
+) -> tl.tuple:
+    """One vector of [H,D] for each head, as pieces [warps, columns, HEADS]."""
     pieces = ()
     for piece in tl.static_range(SHAPE[0]):
-        columns = piece_columns(0, piece, SHAPE[1], SHAPE[2])[:, :, None]
-        pieces += (
-            tl.load(vectors + heads[None, None, :] * D + columns, (heads < H)[None, None, :] & (columns < D), 0.0),
-        )
+        columns, rows = _columns(0, piece, SHAPE)[:, :, None], heads[None, None, :]
+        pieces += (load_factors(vectors + rows * D + columns, (rows < H) & (columns < D), dtype),)
     return pieces
-
-
-@triton.jit
-def zero_vectors(SHAPE: tl.tuple) -> tl.tuple:
-    pieces = ()
-    for _ in tl.static_range(SHAPE[0]):
-        if SHAPE[3] == 1:
-            pieces += (tl.zeros((SHAPE[1], HEADS, SHAPE[2]), tl.float32),)
-        else:
-            pieces += (tl.zeros((SHAPE[1], SHAPE[2], HEADS), tl.float32),)
-    return pieces
-
-
-@triton.jit
-def _factor(vector: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return vector if vector.dtype == tokens.dtype else widen(vector)
 
 
 @triton.jit
@@ -133,27 +119,44 @@ def score_tile(tile: tl.tuple, vectors: tl.tuple, SHAPE: tl.tuple) -> tl.tensor:
     """token · vector, [TOKENS, HEADS]."""
     scores = tl.zeros((SHAPE[1], TOKENS, HEADS), tl.float32)
     for piece in tl.static_range(SHAPE[0]):
-        scores = dot_unrounded(tile[piece], _factor(vectors[piece], tile[piece]), scores)
+        scores = dot_unrounded(tile[piece], vectors[piece], scores)
     return tl.sum(scores, 0)
 
 
 @triton.jit
-def add_tile(sums: tl.tuple, fade: tl.tensor, tile: tl.tuple, weights: tl.tensor, SHAPE: tl.tuple) -> tl.tuple:
+def zero_sums(SHAPE: tl.tuple) -> tl.tuple:
+    sums = ()
+    for _ in tl.static_range(SHAPE[0]):
+        sums += (tl.zeros((SHAPE[1], HEADS, SHAPE[2]), tl.float32),)
+    return sums
+
+
+@triton.jit
+def add_tile(
+    sums: tl.tuple,
+    fade: tl.tensor,
+    weights: tl.tensor,
+    tile: tl.tuple,
+    rows: tl.tensor,
+    kept: tl.tensor,
+    D: tl.constexpr,
+    first: tl.tensor,
+    SHAPE: tl.tuple,
+) -> tl.tuple:
     """fade · sums + Σ weight · token, for `weights` [TOKENS, HEADS]."""
+    shared = tl.broadcast_to(tl.trans(weights)[None, :, :], (SHAPE[1], HEADS, TOKENS))
     updated = ()
-    if SHAPE[3] == 1:
-        shared = tl.broadcast_to(tl.trans(weights)[None, :, :], (SHAPE[1], HEADS, TOKENS))
-        for piece in tl.static_range(SHAPE[0]):
-            updated += (dot_unrounded(shared, tile[piece], sums[piece] * fade[None, :, None]),)
-    else:
-        shared = tl.broadcast_to(weights[None, :, :], (SHAPE[1], TOKENS, HEADS))
-        for piece in tl.static_range(SHAPE[0]):
-            updated += (dot_unrounded(tl.permute(tile[piece], 0, 2, 1), shared, sums[piece] * fade[None, None, :]),)
+    for piece in tl.static_range(SHAPE[0]):
+        x = tile[piece]
+        if x.dtype == tl.float32:  # Reading it again from the L1 is cheaper than spilling it.
+            pointers, inside = _piece(rows, kept, _columns(first, piece, SHAPE), D)
+            x = tl.load(pointers, inside, 0.0, eviction_policy="evict_first")
+        updated += (dot_unrounded(shared, x, sums[piece] * fade[None, :, None]),)
     return updated
 
 
 @triton.jit
-def store_vectors(
+def store_sums(
     vectors: tl.tensor,
     sums: tl.tuple,
     factors: tl.tensor,
@@ -163,70 +166,7 @@ def store_vectors(
     D: tl.constexpr,
     SHAPE: tl.tuple,
 ) -> None:
-    """Write `sums`, each head's times its factor, into [H,D]."""
+    """Write each head's sum, times its factor, into [H,D]."""
     for piece in tl.static_range(SHAPE[0]):
-        columns, rows = piece_columns(first, piece, SHAPE[1], SHAPE[2])[:, None, :], heads[None, :, None]
-        block = sums[piece] if SHAPE[3] == 1 else tl.permute(sums[piece], 0, 2, 1)
-        store(vectors + rows * D + columns, block * factors[None, :, None], (rows < H) & (columns < D))
-
-
-@triton.jit
-def prefetch_tile(rows: tl.tensor, wanted: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> None:
-    """Ask the L2 for a tile, a 128-byte line for each thread at a time."""
-    if SHAPE[4] == 1:
-        line: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
-        for start in tl.static_range(0, SHAPE[0] * SHAPE[1] * SHAPE[2], 2 * SHAPE[1] * line):
-            columns = (tl.arange(0, 2 * SHAPE[1]) * line + start)[None, :]
-            inside = wanted[:, None] & (columns + first < D) & (columns < SHAPE[0] * SHAPE[1] * SHAPE[2])
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-                "=r,l,r",
-                [rows[:, None] + columns + first, inside.to(tl.int32)],
-                tl.int32,
-                is_pure=False,
-                pack=1,
-            )
-
-
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def score_kernel(
-    tokens: tl.tensor,
-    T: tl.int32,
-    batch_stride: tl.int64,
-    frame_stride: tl.int64,
-    token_stride: tl.int64,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    ALIGN: tl.constexpr,
-    vectors: tl.tensor,
-    scores: tl.tensor,
-    H: tl.constexpr,
-    PER_FRAME: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """scores[frame, h, n] = token · vector. A program owns BLOCK_N tokens of a frame, for one group of heads."""
-    blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    frame = tl.program_id(0).to(tl.int64) // blocks
-    n = tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
-    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    rows = tokens + (frame // T * batch_stride + frame % T * frame_stride + n.to(tl.int64) * token_stride) * ALIGN
-    if PER_FRAME:
-        vectors += frame * H * D
-    total = tl.zeros((BLOCK_N, HEADS), tl.float32)
-    for start in range(0, D, BLOCK_D):
-        d = start + tl.arange(0, BLOCK_D)
-        x = tl.load(rows[:, None] + d[None, :], (n < N)[:, None] & (d < D)[None, :], 0.0)
-        vector = tl.load(vectors + heads[None, :] * D + d[:, None], (heads < H)[None, :] & (d < D)[:, None], 0.0)
-        total = dot_unrounded(x, _factor(vector, x), total)
-    tl.store(scores + (frame * H + heads[None, :]) * N + n[:, None], total, (n < N)[:, None] & (heads < H)[None, :])
-
-
-def score_wide_tokens(tokens: Tensor, vectors: Tensor) -> Tensor:
-    """[B,T,H,N], for `vectors` [H,D] or [B,T,H,D]."""
-    (B, T, N, _), H = tokens.shape, vectors.shape[-2]
-    scores = tokens.new_empty(B, T, H, N, dtype=torch.float32)
-    block = block_for(N, 64)
-    grid = (B * T * cdiv(N, block), cdiv(H, HEADS.value))
-    score_kernel[grid](*token_layout(tokens), vectors, scores, H, vectors.ndim == 4, block, 256 // tokens.itemsize)
-    return scores
+        columns, rows = _columns(first, piece, SHAPE)[:, None, :], heads[None, :, None]
+        store(vectors + rows * D + columns, sums[piece] * factors[None, :, None], (rows < H) & (columns < D))

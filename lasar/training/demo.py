@@ -23,6 +23,7 @@ from lasar.mindcraft import generate_task, vocabulary_texts
 from lasar.model import Lasar, Stream, load_model, save_model, tiny
 from lasar.training.collection import QUESTIONS, STREAM_ROWS, dagger_samples, expert_episodes
 from lasar.training.display import Display
+from lasar.training.head_start import give_head_start
 from lasar.training.loop import Trainer
 from lasar.training.samples import Sample, batches
 from lasar.training.teaching import Pictures, label_pictures, teach_encoders
@@ -40,8 +41,8 @@ class Budget:
     picture_houses: int = 1250
     encoder_steps: int = 1500
     expert_houses: int = 4000
-    rounds: tuple[int, ...] = (1600, 800, 800, 800)  # of training steps, with DAgger between them
-    dagger_houses: int = 400
+    rounds: tuple[int, ...] = (1200, 600, 600, 600)  # of training steps, with DAgger between them
+    dagger_houses: int = 350
     batch_size: int = 6
     learning_rate: float = 5e-3
     test_houses: int = 200
@@ -105,6 +106,7 @@ class _Run:
         pictures = Pictures(*map(torch.cat, zip(*labelled, strict=True)))
         for losses in self.display.track("Teaching the encoders", teach_encoders(self.model, pictures, steps), steps):
             self._record({f"encoders: {name}": loss for name, loss in losses.items()})
+        give_head_start(self.model, pictures)
 
     def follow_expert(self) -> None:
         houses = self._new_houses(self.budget.expert_houses)

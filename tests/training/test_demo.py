@@ -53,6 +53,13 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
     torch.testing.assert_close(weights(tmp_path / "runs/demo-2"), weights(run), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_demo_runs_on_cuda(tmp_path):
+    demo.run_demo(tmp_path, device="cuda")
+    assert all(value.isfinite().all() for value in weights(tmp_path).values())
+    assert (tmp_path / "report.html").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -65,6 +65,11 @@ def test_float16_rows_whose_squares_overflow(backend, make):
     check(case.but(**{name: case.inputs[name] * 300 for name in case.data}).to(backend.device, torch.float16))
 
 
+def test_the_loss_scale_reaches_float16_gradients_before_they_underflow(backend):
+    case = cases.info_nce(temperature=2.0)
+    check(case.but(**{name: case.inputs[name] * 10_000 for name in case.data}).to(backend.device, torch.float16))
+
+
 @with_and_without_in_batch
 def test_the_anchors_may_be_the_bank(backend, in_batch):
     case = cases.hard_negative(9, 9, in_batch=in_batch, temperature=0.3).to(backend.device)

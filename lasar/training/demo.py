@@ -44,7 +44,7 @@ class Budget:
     rounds: tuple[int, ...] = (1200, 600, 600, 600)  # of training steps, with DAgger between them
     dagger_houses: int = 350
     batch_size: int = 6
-    learning_rate: float = 5e-3
+    learning_rate: float = 3.5e-3  # at 1e-2 the answers fall apart
     test_houses: int = 200
 
 

@@ -9,16 +9,26 @@ namespace lasar::LASAR_ISA {
 class Centre {
  public:
   explicit Centre(const Matrix& codes) : point_(codes.columns, 0) {
-    const Index samples = std::min<Index>(codes.rows, 16);
+    constexpr Index kSamples = 16;
+    const Index samples = std::min(codes.rows, kSamples);
+    const auto row_of = [&](Index sample) { return share(codes.rows, sample, samples).start; };
+    float squares[kSamples], sorted[kSamples];
+    for (Index i = 0; i < samples; ++i) sorted[i] = squares[i] = std::fmin(squared_norm(codes, row_of(i)), kInfinity);
+
+    // A huge or NaN code would drag the mean away from all the others.
+    std::nth_element(sorted, sorted + samples / 2, sorted + samples);
+    const auto typical = [limit = 16 * sorted[samples / 2]](float square) {
+      return square <= limit && square < kInfinity;
+    };
+    const Index count = std::count_if(squares, squares + samples, typical);
     float mean_square = 0;
-    for (Index sample = 0; sample < samples; ++sample) {
-      const Index row = share(codes.rows, sample, samples).start;
-      with_type(codes.dtype, [&]<class T>() { add_row(codes.row<T>(row), 1.0f / samples, point_, codes.columns); });
-      mean_square += squared_norm(codes, row) / samples;
+    for (Index i = 0; i < samples; ++i) {
+      if (!typical(squares[i])) continue;
+      with_type(codes.dtype, [&]<class T>() { add_row(codes.row<T>(row_of(i)), 1.0f / count, point_, codes.columns); });
+      mean_square += squares[i] / count;
     }
     const float square = dot(point(), point(), codes.columns);
-    if (!std::isfinite(mean_square)) std::fill_n(point_.data(), codes.columns, 0);
-    else far_ = square > 4 * (mean_square - square);
+    far_ = square > 4 * (mean_square - square);
   }
 
   const float* point() const { return point_; }

@@ -5,15 +5,14 @@ namespace {
 
 template <class T>
 double exact_squared_distance(const float* x, const T* code, Index size) {
-  using Wide = Vector<double>;
-  Wide sums{};
+  Doubles low{}, high{};
   for_vectors(size, [&](Index i, auto lanes) LASAR_LAMBDA {
-    const Wide difference =
-        __builtin_convertvector(load(x + i, lanes), Wide) - __builtin_convertvector(load(code + i, lanes), Wide);
-    sums += difference * difference;
+    const Floats a = load(x + i, lanes), b = load(code + i, lanes);
+    const Doubles first = to_doubles<0>(a) - to_doubles<0>(b), second = to_doubles<1>(a) - to_doubles<1>(b);
+    low += first * first, high += second * second;
   });
   double total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+  for (int lane = 0; lane < kLanes / 2; ++lane) total += low[lane] + high[lane];
   return total;
 }
 
@@ -77,7 +76,13 @@ Index NearestSearch::remeasure(Index row, float square, const float* floors) {
 
 Index NearestSearch::from_bounds(Index row, float square, const float* floors, float ceiling) {
   collect(floors, ceiling);
-  return count_ == 1 ? candidates_[0] : remeasure(row, square, floors);
+  if (count_ == 1) return candidates_[0];
+  if (count_ < kManyCandidates) return remeasure(row, square, floors);
+  // Rows of padding repeat, and can be equally far from every code.
+  const bool repeated =
+      dear_row_ >= 0 && std::memcmp(x_.address(row), x_.address(dear_row_), x_.columns * size_of(x_.dtype)) == 0;
+  if (!repeated) dear_row_ = row, dear_answer_ = remeasure(row, square, floors);
+  return dear_answer_;
 }
 
 void NearestSearch::from_products(const Matrix& rows, const Matrix& products, const CodeExtents& codes,

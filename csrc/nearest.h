@@ -91,6 +91,8 @@ class NearestSearch {
   Index measured() const { return measured_; }
 
  private:
+  static constexpr Index kManyCandidates = 32;
+
   void collect(const float* values, float limit);
   Index remeasure(Index row, float square, const float* floors);
   void measure(const Index* candidates, Index count, float* distances);
@@ -102,6 +104,7 @@ class NearestSearch {
   Scratch<Index> candidates_;      // In ascending order.
   Scratch<const void*> rows_;
   Index count_ = 0, measured_ = 0;
+  Index dear_row_ = -1, dear_answer_ = 0;  // The last row with many candidates.
 };
 
 }  // namespace lasar::LASAR_ISA

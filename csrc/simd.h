@@ -272,6 +272,19 @@ LASAR_INLINE auto shuffle(V a, V b) {
   }(std::make_integer_sequence<int, Count>{});
 }
 
+// The first or second half of a vector in float64.
+template <int Half>
+LASAR_INLINE Doubles to_doubles(Floats value) {
+  const auto half = shuffle<[](int i) { return i + Half * kLanes / 2; }, kLanes / 2>(value, value);
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(half);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(half);
+#else
+  return __builtin_convertvector(half, Doubles);
+#endif
+}
+
 // Combines lanes that are a multiple of `Kept` apart, into the first `Kept`.
 template <int Kept, int Distance = kLanes / 2, class V, class Combine>
 LASAR_INLINE V fold(V value, const Combine& combine) {

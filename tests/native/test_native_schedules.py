@@ -139,6 +139,17 @@ def ties_below_float32(x, codes):
     codes[1::2, 0] = codes[::2, 0].nextafter(torch.randn(len(codes) // 2))
 
 
+def padding_among_unit_codes(x, codes):
+    """Every code ties for such a row, and only an identical row may reuse the answer."""
+    codes /= codes.norm(dim=1, keepdim=True)
+    x[::2] = 0
+    x[::6] = 1e-7 * torch.randn_like(x[::6])
+
+
+def one_huge_code(x, codes):
+    codes[0] *= 1e6
+
+
 def rounding_errors_that_line_up(x, codes):
     """The worst case of the bound: one row's rounding errors all point along the difference of two codes."""
     signs = torch.randn(x.shape[1]).sign()
@@ -148,7 +159,10 @@ def rounding_errors_that_line_up(x, codes):
     codes[:, 0] *= 0.2
 
 
-@pytest.mark.parametrize("spoil", [one_huge_dimension, ties_below_float32, rounding_errors_that_line_up])
+@pytest.mark.parametrize(
+    "spoil",
+    [one_huge_dimension, ties_below_float32, padding_among_unit_codes, one_huge_code, rounding_errors_that_line_up],
+)
 def test_lookup_stays_exact_where_a_sieve_cannot_decide(spoil):
     x, codes = torch.randn(400, 131), torch.randn(150, 131)
     spoil(x, codes)

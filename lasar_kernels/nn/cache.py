@@ -80,7 +80,6 @@ def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) ->
     if _capturing(first):
         if entry is None or not _is_current(entry, weights):
             return _compute(name, heads, dtype, weights)
-        _follow_optimizers()
         _captured[entry] = [weakref.ref(weight) for weight in weights]
         return entry.tables
     if entry is None:
@@ -97,6 +96,7 @@ def _compute(name: str, heads: int, dtype: torch.dtype, weights: list[Tensor]) -
 def _refresh(entry: _Entry, weights: list[Tensor]) -> None:
     if _is_current(entry, weights):
         return
+    _follow_optimizers()
     with torch.inference_mode(False), torch.no_grad():  # A later backward pass may need to save the tables.
         tables = entry.derive(weights)
         if entry in _captured:
@@ -159,7 +159,16 @@ def _capturing(weight: Tensor) -> bool:
 
 @functools.cache
 def _follow_optimizers() -> None:
-    register_optimizer_step_post_hook(refresh_captured)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """CUDA's fused optimizers write through read-only pointers, so their steps are recorded here."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if _is_plain(weight) and _is_marked(weight):
+                weight.data_ptr()  # Asking for a writable pointer clears the mark.
+    refresh_captured()
 
 
 # The cache for compiled code, which may overwrite what an op returns.

@@ -105,6 +105,8 @@ def test_a_step_still_registers_after_a_very_long_past(backend):
 
 @pytest.mark.parametrize("frames_a_call", [100_000, 1])
 def test_no_drift_over_100_000_steps(device, frames_a_call):
+    if device == "cuda":  # Launches alone would take 20 s. Each frame is still a step of the kernel's recurrence.
+        frames_a_call = max(frames_a_call, 10)
     tokens, queries = torch.randn(1, 100_000, 2, cases.WIDTH) + 1, torch.randn(3, cases.WIDTH) / 10
     flat = tokens[0].flatten(0, 1).double()
     expected = (queries.double() @ flat.T).softmax(-1) @ flat

@@ -26,6 +26,15 @@ bench: $(VENV)/.dev
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check --out runs/gpu-check $(ARGS)
 
+# The C++ under AddressSanitizer and UBSan. PathFinder goes first, or the editable install would load the plain module.
+sanitize: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitize \
+		-C cmake.define.LASAR_SANITIZE=ON -C install.strip=false .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 PYTHONPATH=build/sanitize $(BIN)/python -c \
+		'import sys, importlib.machinery as m, pytest; sys.meta_path.insert(0, m.PathFinder); sys.exit(pytest.main())' \
+		tests/native tests/kernels -k native --ignore tests/kernels/test_torch_integration.py --capture=sys $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

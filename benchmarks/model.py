@@ -134,6 +134,8 @@ def _build(config: ModelConfig, quantization: Any, device: torch.device, trainab
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+        allocated, reserved = torch.cuda.memory_allocated() / 1e9, torch.cuda.memory_reserved() / 1e9
+        print(f"built: {allocated:.3f} GB of tensors in {reserved:.3f} GB reserved")
     return model
 
 
@@ -142,11 +144,16 @@ def _frames(config: ModelConfig, count: int) -> Tensor:
 
 
 def _memory(device: torch.device) -> dict[str, float]:
-    """Tensors alone, then all that the driver has handed out: the allocator's reserve and CUDA's context too."""
+    """Peaks since the model was built: tensors, PyTorch's blocks around them, and those with CUDA's own memory."""
     if device.type != "cuda":
         return {}
     free, total = torch.cuda.mem_get_info()
-    return {"peak GB of tensors": torch.cuda.max_memory_allocated() / 1e9, "GB of the card": (total - free) / 1e9}
+    outside_torch = total - free - torch.cuda.memory_reserved()  # the context, libraries and any other process
+    return {
+        "peak GB of tensors": torch.cuda.max_memory_allocated() / 1e9,
+        "peak GB reserved": torch.cuda.max_memory_reserved() / 1e9,
+        "peak GB of the card": (torch.cuda.max_memory_reserved() + outside_torch) / 1e9,
+    }
 
 
 def _print_kernels(call: Callable[[], object], device: torch.device) -> None:

@@ -64,13 +64,9 @@ class Encoder(nn.Module):
         return features.flatten(2).transpose(1, 2).contiguous()
 
     def compress(self) -> None:
-        """Hold the linear layers' weights in 8 bits. They pass through the host, to leave no holes in GPU memory."""
-        device = self.mean.device
+        """Hold the linear layers' weights in 8 bits."""
         for name in [name for name, layer in self.named_modules() if type(layer) is nn.Linear]:
-            self.set_submodule(name, CompressedLinear(self.get_submodule(name)).cpu())
-        self.cpu()
-        torch.cuda.empty_cache()
-        self.to(device)
+            self.set_submodule(name, CompressedLinear(self.get_submodule(name)))
 
 
 class CompressedLinear(nn.Module):

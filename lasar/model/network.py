@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lasar.embodiment import Action
+from lasar.model.compaction import compact
 from lasar.model.config import ModelConfig, Quantization
 from lasar.model.encoders import Encoder
 from lasar.model.inputs import NO_ACTION, Episode, Features, Question
@@ -102,6 +103,7 @@ class Lasar(nn.Module):
         if self.reasoner.quantization:
             self.semantic.compress()
             self.geometric.compress()
+            compact(self, self.device)
         else:
             self.reasoner.merge_adapters()
             self.config = replace(self.config, reasoner=replace(self.config.reasoner, lora_rank=0))

@@ -38,11 +38,11 @@ CURVE_STEPS = 25  # a point of a curve is the mean of this many steps
 class Budget:
     """The size of a run, in steps and not seconds, so that a seed gives the same result on a busy machine."""
 
-    picture_houses: int = 1250
-    encoder_steps: int = 1500
-    expert_houses: int = 4000
-    rounds: tuple[int, ...] = (1200, 600, 600, 600)  # of training steps, with DAgger between them
-    dagger_houses: int = 350
+    picture_houses: int = 750
+    encoder_steps: int = 1000
+    expert_houses: int = 2500
+    rounds: tuple[int, ...] = (1000, 400, 400, 400)  # of training steps, with DAgger between them
+    dagger_houses: int = 250
     batch_size: int = 6
     learning_rate: float = 3.5e-3  # at 1e-2 the answers fall apart
     test_houses: int = 200

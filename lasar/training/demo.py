@@ -101,8 +101,8 @@ class _Run:
     def teach(self) -> None:
         houses, steps = self._new_houses(self.budget.picture_houses), self.budget.encoder_steps
         episodes = expert_episodes(houses, EMBODIMENT, questions=0, labels=True)
+        episodes = self.display.track("Rendering labelled pictures", episodes, len(houses))
         labelled = (label_pictures(episode, self.model.config.feature_grid[1]) for episode in episodes)
-        labelled = self.display.track("Rendering labelled pictures", labelled, len(houses))
         pictures = Pictures(*map(torch.cat, zip(*labelled, strict=True)))
         for losses in self.display.track("Teaching the encoders", teach_encoders(self.model, pictures, steps), steps):
             self._record({f"encoders: {name}": loss for name, loss in losses.items()})

@@ -52,6 +52,12 @@ class Codebook(nn.Module):
             self.__dict__["_sharded_codes"] = value
         super().__setattr__(name, value)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        # Codes that are loaded alone count as set, or the first batch would replace them.
+        if (codes := state_dict.get(f"{prefix}codes")) is not None:
+            state_dict.setdefault(f"{prefix}idle", torch.zeros_like(self.idle, device=codes.device))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def _is_learning(self) -> bool:
         return self.training and self.codes.requires_grad
 
@@ -72,7 +78,7 @@ class Codebook(nn.Module):
         return self._current_codes()
 
     def _record_usage(self, indices: Tensor) -> None:
-        if not self._is_learning():
+        if not self._is_learning() or _is_recomputing():
             return
         slots = indices.flatten() + 1  # Masked rows fall into slot 0.
         counts = slots.new_zeros(self.num_codes + 1).index_add_(0, slots, torch.ones_like(slots))[1:].clone()
@@ -84,7 +90,7 @@ class Codebook(nn.Module):
         dead = self.idle >= self.patience * self.num_codes
         # Drawn before the shortcut, so that the random stream does not depend on which codes are dead.
         priority = torch.rand(rows.shape[0], device=rows.device)
-        if dead.is_cpu and not torch.compiler.is_compiling() and not dead.any():
+        if _is_recomputing() or (dead.is_cpu and not torch.compiler.is_compiling() and not dead.any()):
             return
         offers = rows.new_zeros(self.num_codes, self.dim + 1, dtype=accumulation_dtype(self.codes))
         if rows.shape[0] > 0:
@@ -118,6 +124,11 @@ def _overwrite(codes: Any, samples: Tensor, restarted: Tensor) -> None:
             for whole in (samples, restarted.expand_as(samples))
         )
     codes.copy_(samples.where(restarted, codes))
+
+
+def _is_recomputing() -> bool:
+    """Activation checkpointing repeats a call during the backward pass, and must find the codes that it used."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _is_distributed() -> bool:

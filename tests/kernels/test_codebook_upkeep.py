@@ -4,10 +4,12 @@ import copy
 import math
 
 import kernel_oracles as oracles
+import pytest
 import torch
 import torch.distributed as dist
 from kernel_accuracy import assert_near, each
 from kernel_cases import CODES, WIDTH
+from torch.utils.checkpoint import checkpoint
 
 import lasar_kernels as lk
 
@@ -79,6 +81,29 @@ def test_eval_frozen_and_reloaded_codes_stay(make):
         before = module.codes.clone()
         quantize(module, torch.randn(40, WIDTH))
         assert torch.equal(module.codes, before)
+
+
+@every_codebook
+def test_codes_loaded_without_their_usage_stay(make):
+    module, codes = make(), torch.randn(CODES, WIDTH)
+    module.load_state_dict({"codes": codes}, strict=False)
+    quantize(module, torch.randn(40, WIDTH))
+    assert torch.equal(module.codes, codes)
+
+
+@every_codebook
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_neither_upkeep_nor_gradients(device, make, reentrant):
+    plain = make(patience=1).to(device)
+    repeated = copy.deepcopy(plain)
+    for step, rows in enumerate([5, 40, 40, 40]):
+        x = torch.randn(rows, WIDTH, device=device, requires_grad=True)
+        torch.manual_seed(step)
+        quantize(plain, x)[1].backward()
+        torch.manual_seed(step)
+        checkpoint(quantize, repeated, x, use_reentrant=reentrant)[1].backward()
+        assert torch.equal(repeated.codes, plain.codes) and torch.equal(repeated.idle, plain.idle)
+        assert_near(repeated.codes.grad, plain.codes.grad)
 
 
 def test_a_restart_leaves_the_gradient_of_an_earlier_read_intact():

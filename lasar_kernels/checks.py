@@ -53,6 +53,12 @@ def check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} must be positive and finite, got {value}")
 
 
+def check_decay(decay: float) -> None:
+    check_positive("decay", decay)
+    if decay > 1:
+        raise ValueError(f"decay must be in (0, 1], got {decay}")
+
+
 def check_codebook(name: str, codes: Tensor, rows_name: str, rows: Tensor) -> None:
     check_tensor(rows_name, rows, ("...", "D"))
     check_tensor(name, codes, ("K", rows.shape[-1]), beside=rows)
@@ -62,9 +68,9 @@ def check_codebook(name: str, codes: Tensor, rows_name: str, rows: Tensor) -> No
 
 def check_count(name: str, value: int) -> None:
     if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value}")
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
 
 
 def check_heads(heads: int, width: int) -> None:
     if not isinstance(heads, int) or heads < 1 or width % heads:
-        raise ValueError(f"heads must be a positive integer that divides the width {width}, got {heads}")
+        raise ValueError(f"heads must be a positive integer that divides the width {width}, got {heads!r}")

@@ -46,8 +46,8 @@ def sample_hard_negatives(
     M, device = queries.shape[0], queries.device
     for name, labels in (("answers", answers), ("templates", templates), ("regions", regions)):
         check_tensor(name, labels, (M,), kind="integer", beside=queries)
-    if len(counts) != 3 or any(not isinstance(count, int) or count < 0 for count in counts):
-        raise ValueError(f"counts must be three integers that are not negative, got {counts}")
+    if not isinstance(counts, Sequence) or len(counts) != 3 or any(not isinstance(n, int) or n < 0 for n in counts):
+        raise ValueError(f"counts must be three integers that are not negative, got {counts!r}")
     if anchors is None:
         anchors = torch.arange(M, device=device)
     else:

@@ -9,7 +9,7 @@ from lasar_kernels.checks import check_heads, check_tensor
 from lasar_kernels.nn.cache import cached_per_weight_version
 from lasar_kernels.nn.codebook import Codebook
 from lasar_kernels.nn.linear import project
-from lasar_kernels.nn.projections import Projections
+from lasar_kernels.nn.projections import Projections, check_projectable
 from lasar_kernels.ops import wants_grad
 
 
@@ -49,7 +49,9 @@ class Atlas(Codebook):
                 return atlas_attention(query, codes, codes, heads=self.heads, return_nearest=True)
             return atlas_attention(query, codes, codes, heads=self.heads)
 
-        projected = project(query, p.query_weight, p.query_bias)
+        query_weight = p.query_weight
+        check_projectable("query", query, query_weight)
+        projected = project(query, query_weight, p.query_bias)
         weights = [codes, p.key_weight, p.value_weight, p.value_bias]
         keys, values = _keys_and_values(weights, self.heads, projected.dtype)
         output = project(atlas_attention(projected, keys, values, heads=self.heads), p.output_weight, p.output_bias)
@@ -61,7 +63,10 @@ class Atlas(Codebook):
 
     def vq_loss(self, x: Tensor, mask: Tensor | None = None, *, temperature: float | None = None) -> VQLoss:
         """`lasar_kernels.vq_loss` of `x` [...,D] against the codes. In training mode it first restarts dead codes."""
-        loss = vq_loss(x, self._codes_for(x, mask), mask=mask, temperature=temperature)
+        codes = self._codes_for(x, mask)
+        if self.projections is not None and not (self._is_learning() or wants_grad(codes)):
+            (codes,) = _copy_of_codes([codes], self.heads, codes.dtype)
+        loss = vq_loss(x, codes, mask=mask, temperature=temperature)
         self._record_usage(loss.indices)
         return loss
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lasar_kernels.checks import check_tensor
+from lasar_kernels.checks import check_decay, check_tensor
 from lasar_kernels.nn.cache import cached_per_weight_version, refresh_captured
 from lasar_kernels.nn.linear import project, project_heads
-from lasar_kernels.nn.projections import Projections, fold_keys
+from lasar_kernels.nn.projections import Projections, check_projectable, fold_keys
 from lasar_kernels.ops import full_precision
 from lasar_kernels.pooling.pool import episodic_pool
 from lasar_kernels.pooling.state import PoolState
@@ -28,6 +28,7 @@ class AttentionPool(nn.Module):
 
     def __init__(self, dim: int, heads: int = 8, *, decay: float = 1.0) -> None:
         super().__init__()
+        check_decay(decay)
         self.dim, self.heads, self.decay = dim, heads, decay
         self.projections = Projections(dim, heads)
         self.query = nn.Parameter(torch.empty(dim))
@@ -55,6 +56,7 @@ class AttentionPool(nn.Module):
         """Pool `tokens` [B,T,N,D] to [B,T,D]. `mask` and `state` are `episodic_pool`'s."""
         query, p = self.query, self.projections
         check_tensor("tokens", tokens, ("B", "T", "N", self.dim), beside=query)
+        check_projectable("tokens", tokens, query)
         weights: list[Tensor] = [query, p.query_weight, p.query_bias, p.key_weight]
         (queries,) = _folded_queries(weights, self.heads, query.dtype)
         pooled, state = episodic_pool(tokens, queries, mask=mask, state=state, decay=self.decay)

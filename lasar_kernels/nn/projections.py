@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from lasar_kernels.checks import check_heads
+from lasar_kernels.checks import check_count, check_heads
 from lasar_kernels.nn.cache import refresh_captured
+from lasar_kernels.ops import autocast_dtype
 
 
 class Projections(nn.Module):
@@ -12,6 +13,7 @@ class Projections(nn.Module):
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
+        check_count("dim", dim)
         check_heads(heads, dim)
         self.heads = heads
         self.query_weight = nn.Parameter(torch.empty(dim, dim))
@@ -54,6 +56,11 @@ class Projections(nn.Module):
         attention.in_proj_bias.copy_(torch.cat([bias, torch.zeros_like(bias), self.value_bias]))
         attention.out_proj.load_state_dict({"weight": self.output_weight, "bias": self.output_bias})
         return attention.train(self.training)
+
+
+def check_projectable(name: str, x: Tensor, weight: Tensor) -> None:
+    if x.dtype != weight.dtype and not autocast_dtype(x):
+        raise TypeError(f"{name} must have the module's dtype {weight.dtype} outside autocast, got {x.dtype}")
 
 
 def is_foldable(attention: nn.MultiheadAttention) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lasar_kernels.backends import backend_for_call
-from lasar_kernels.checks import check_positive, check_tensor
+from lasar_kernels.checks import check_decay, check_tensor
 from lasar_kernels.ops import KernelOp, cast, empty, full_precision, wants_grad, widest_dtype
 from lasar_kernels.pooling import reference
 from lasar_kernels.pooling.state import PoolState
@@ -143,9 +143,7 @@ def episodic_pool(
     H = queries.shape[0]
     if mask is not None:
         check_tensor("mask", mask, (B, T, N), kind="bool", beside=tokens)
-    check_positive("decay", decay)
-    if decay > 1:
-        raise ValueError(f"decay must be in (0, 1], got {decay}")
+    check_decay(decay)
     mean = log_weight = None
     if state is not None:
         if not isinstance(state, PoolState):

@@ -43,6 +43,8 @@ class PoolState:
 
     def __getitem__(self, index: Any) -> "PoolState":
         """Select episodes. A single index gives a batch of one."""
+        if isinstance(index, tuple) and len(index) > 1:
+            raise IndexError(f"index must select over the batch alone, got {index}")
         mean, log_weight = self.mean[index], self.log_weight[index]
         return PoolState(mean, log_weight) if mean.ndim == 3 else PoolState(mean[None], log_weight[None])
 

@@ -77,6 +77,12 @@ MISTAKES = {
     "regions must have shape": lambda: lk.sample_hard_negatives(LABELS, LABELS, LABELS, LABELS[1:]),
     "answers must have a dtype": lambda: lk.sample_hard_negatives(LABELS, LABELS.float(), LABELS, LABELS),
     "counts must be three": lambda: lk.sample_hard_negatives(*[LABELS] * 4, counts=(8, 8)),
+    "counts must be three integers": lambda: lk.sample_hard_negatives(*[LABELS] * 4, counts=8),
+    "index must select over the batch": lambda: lk.PoolState.empty(3, 2, 4)[:, 0],
+    "dim must be": lambda: lk.nn.AttentionPool(0),
+    "decay must be": lambda: lk.nn.AttentionPool(8, decay=2),
+    "tokens must have the module's dtype": lambda: lk.nn.AttentionPool(8)(torch.zeros(1, 1, 1, 8).bfloat16()),
+    "query must have the module's dtype": lambda: lk.nn.Atlas(8)(torch.zeros(8).bfloat16()),
     "heads must be": lambda: lk.nn.AttentionPool(10, 3),
     "num_codes must be": lambda: lk.nn.VectorQuantizer(8, 0),
     "query must have shape": lambda: lk.nn.Atlas(8)(torch.zeros(2, 7)),
@@ -88,5 +94,5 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_other_mistakes(message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((IndexError, TypeError, ValueError), match=message):
         MISTAKES[message]()

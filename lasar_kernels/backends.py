@@ -45,7 +45,12 @@ def backend_for(tensor: Tensor) -> str:
     """The name of the back end that a call on `tensor` would take."""
     name = _choose(tensor.device, tensor.dtype, _forced.name)
     # The kernels have neither batching rules nor tangents, and a missing tangent would pass for zero.
-    return "reference" if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 else name
+    return "reference" if is_transformed() else name
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside a `torch.func` transform or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def backend_for_call(*operands: Tensor) -> str:

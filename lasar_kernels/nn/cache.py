@@ -6,6 +6,7 @@ anything asks to write there: it is a dirty bit.
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lasar_kernels.backends import is_transformed
 from lasar_kernels.ops import PLAIN_TENSORS, define_op, full_precision, wants_grad
 
 Derive = Callable[..., list[Tensor]]
@@ -40,6 +42,8 @@ class _Watch:
 _watches: weakref.WeakKeyDictionary[UntypedStorage, _Watch] = weakref.WeakKeyDictionary()
 _captured: weakref.WeakKeyDictionary[_Entry, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
 _derivations: dict[str, Derive] = {}
+_refreshing = threading.Lock()
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
 
 def cached_per_weight_version(derive: Derive) -> Callable[[list[Tensor], int, torch.dtype], list[Tensor]]:
@@ -51,6 +55,8 @@ def cached_per_weight_version(derive: Derive) -> Callable[[list[Tensor], int, to
         if wants_grad(*weights):
             note_training(*weights)
             return derive(*weights, heads)
+        if is_transformed():  # A stored table has no tangent, and one made here would outlive its transform.
+            return _compute(name, heads, dtype, weights)
         return (_copy_of_tables if torch.compiler.is_compiling() else _tables)(weights, name, heads, dtype)
 
     return tables
@@ -68,12 +74,13 @@ def refresh_captured(*_: Any) -> None:
     for entry, references in list(_captured.items()):
         weights = [weight for reference in references if (weight := reference()) is not None]
         if len(weights) == len(references) and weights[0].device == entry.tables[0].device:
-            _refresh(entry, weights)
+            with _refreshing:
+                _refresh(entry, weights)
 
 
 def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) -> list[Tensor]:
     first = weights[0]
-    if not all(map(_is_plain, weights)):
+    if _is_traced() or not all(map(_is_plain, weights)):
         return _compute(name, heads, dtype, weights)
     watch, key = _watch(first.untyped_storage()), (name, heads, dtype, first.storage_offset())
     entry = watch.entries.get(key)
@@ -82,10 +89,10 @@ def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) ->
             return _compute(name, heads, dtype, weights)
         _captured[entry] = [weakref.ref(weight) for weight in weights]
         return entry.tables
-    if entry is None:
-        entry = watch.entries[key] = _Entry(functools.partial(_compute, name, heads, dtype))
-    _refresh(entry, weights)
-    return entry.tables
+    with _refreshing:
+        entry = entry or watch.entries.setdefault(key, _Entry(functools.partial(_compute, name, heads, dtype)))
+        _refresh(entry, weights)
+        return entry.tables
 
 
 def _compute(name: str, heads: int, dtype: torch.dtype, weights: list[Tensor]) -> list[Tensor]:
@@ -151,6 +158,13 @@ def _watch(storage: UntypedStorage) -> _Watch:
 def _is_plain(weight: Tensor) -> bool:
     """Not sharded, fake, on the meta device or inside a `torch.func` transform."""
     return type(weight) in PLAIN_TENSORS and not weight.is_meta and torch._C._has_storage(weight)
+
+
+def _is_traced() -> bool:
+    """A tracer would take a stored table for a constant, and a table made under one may hold no values."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return True
+    return torch._C._is_tracing()
 
 
 def _capturing(weight: Tensor) -> bool:

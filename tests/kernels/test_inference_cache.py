@@ -4,11 +4,15 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from kernel_accuracy import assert_near, each
 from kernel_cases import CODES, WIDTH
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import lasar_kernels as lk
@@ -96,10 +100,11 @@ def test_projections_are_computed_once_and_no_weight_moves(module, mode):
 @torch.no_grad()
 def test_the_kernels_own_reads_of_the_weights_are_no_change(device, dim, monkeypatch):
     """With no dispatch mode watching, and at a width whose projections take the kernel."""
-    pool, atlas = lk.nn.AttentionPool(dim).to(device), lk.nn.Atlas(dim, CODES).to(device)
+    pool, atlas = lk.nn.AttentionPool(dim).to(device), lk.nn.Atlas(dim, CODES).to(device).eval()
     tokens = torch.randn(1, 1, 5, dim, device=device)
     atlas(pool(tokens)[0], return_nearest=True)
     monkeypatch.setattr(cache, "_derivations", {})
+    atlas.vq_loss(tokens)
     atlas(pool(tokens)[0], return_nearest=True)
     atlas.codes.data.mul_(2)
     with pytest.raises(KeyError):
@@ -166,6 +171,53 @@ def test_modules_that_share_a_weight_both_see_it_change():
     first.projections.key_weight.data.mul_(2)
     assert_near(read(first), fresh(first))
     assert_near(read(second), fresh(second))
+
+
+@torch.no_grad()
+def test_threads_get_their_own_modules_tables():
+    modules = [lk.nn.Atlas(WIDTH, CODES, 3) for _ in range(4)]
+    for module in modules:
+        module.codes = modules[0].codes
+    expected = [fresh(module) for module in modules]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(torch.no_grad()(read), modules * 200))
+    for output, wanted in zip(outputs, expected * 200, strict=True):
+        assert_near(output, wanted)
+
+
+@torch.no_grad()
+def test_tangents_of_the_weights_get_past_the_cache(module):
+    weights = module.state_dict()
+    tangents = {name: torch.randn_like(weight) for name, weight in module.named_parameters()}
+
+    def tangent(module):
+        with forward_ad.dual_level():
+            duals = {name: forward_ad.make_dual(weights[name], tangents[name]) for name in tangents}
+            return forward_ad.unpack_dual(torch.func.functional_call(module, duals, tokens_for(module))[0]).tangent
+
+    read(module)
+    actual = tangent(module)
+    with torch.enable_grad():
+        weights = dict(module.named_parameters())
+        assert_near(actual, tangent(module))
+
+
+def test_transforms_and_fake_tensors_leave_nothing_in_the_cache(module):
+    tokens = tokens_for(module.requires_grad_(False))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        module(tokens)
+    torch.func.grad(lambda tokens: module(tokens)[0].sum())(tokens)
+    assert_near(read(module), fresh(module))
+
+
+@torch.no_grad()
+def test_a_trace_reads_the_weights_and_not_the_tables(module):
+    tokens = tokens_for(module)
+    module(tokens)
+    traced = make_fx(lambda tokens: module(tokens)[0])(tokens)
+    for parameter in module.parameters():
+        parameter.mul_(2)
+    assert_near(traced(tokens), module(tokens)[0])
 
 
 def test_gradients_flow_after_inference(module):

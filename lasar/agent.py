@@ -79,10 +79,13 @@ class Agent:
     def _to_camera(self, rgb: Frame) -> Tensor:
         """A batch of one frame at the size that the model was trained on."""
         if isinstance(rgb, Image.Image):
+            if rgb.mode.startswith(("I", "F")):  # Pillow would clip them to white or black
+                raise ValueError(f"a PIL image must have 8 bits a channel, got mode {rgb.mode}")
             rgb = ImageOps.exif_transpose(rgb).convert("RGB")
-        pixels = np.asarray(rgb.cpu() if isinstance(rgb, Tensor) else rgb)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.size == 0:
-            raise ValueError(f"rgb must be uint8 [H,W,3] or a PIL image, got {pixels.dtype} {list(pixels.shape)}")
+        frame = rgb.cpu() if isinstance(rgb, Tensor) else np.asarray(rgb)
+        if frame.dtype not in (torch.uint8, np.uint8) or frame.shape[2:] != (3,) or 0 in frame.shape:
+            raise ValueError(f"rgb must be uint8 [H,W,3] or a PIL image, got {frame.dtype} {list(frame.shape)}")
+        pixels = np.asarray(frame)
         height, width = self.embodiment.image_height, self.embodiment.image_width
         if pixels.shape[:2] != (height, width):
             pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -78,13 +78,14 @@ def load_config(path: str | Path) -> ModelConfig:
     except ValueError as error:
         raise ValueError(f"cannot read {file}: {error}") from error
     folders = {name: Path(path, name).resolve() for name in (REASONER, *_encoder_folders(config))}
-    for part in (Path(path, WEIGHTS), *folders.values()):
-        if not part.exists():
-            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {part.name}")
+    for part in (WEIGHTS, f"{REASONER}/tokenizer.json", *(f"{name}/config.json" for name in folders)):
+        if not Path(path, part).is_file():
+            raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {part}")
     parts = {name: replace(getattr(config, name), name=str(folder)) for name, folder in folders.items()}
     return replace(config, **parts)
 
 
+@torch.inference_mode(False)  # weights made in that mode could not be trained or cached outside it
 def load_model(
     path: str | Path,
     *,
@@ -100,6 +101,8 @@ def load_model(
         weights = load_file(Path(path, WEIGHTS))
     except SafetensorError as error:
         raise ValueError(f"the checkpoint {path} has damaged weights: {error}") from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the checkpoint {path} has a damaged JSON file: {error}") from error
 
     expected = _own_weights(model)
     for key in sorted(expected.keys() | weights.keys()):

@@ -136,6 +136,10 @@ def parse(expected: Any, value: Any, where: str) -> Any:
         return tuple(parse(arguments[0], item, where) for item in value)
     if expected is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
-    if value in arguments if origin is Literal else type(value) is (origin or expected) is not float:
+    if origin is Literal:
+        if value not in arguments:
+            raise ValueError(f"{where} must be one of {arguments}, got {value!r}")
+        return value
+    if expected is not float and type(value) is (origin or expected):
         return value
     raise ValueError(f"{where} must be {expected if origin else expected.__name__}, got {value!r}")

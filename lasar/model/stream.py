@@ -1,6 +1,6 @@
 """LASAR a step at a time, for one environment or several, in constant time and memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import torch
@@ -28,6 +28,7 @@ class Stream:
     cognitive_maps: Tensor  # m_t, [size, width]
     _logits: Tensor
 
+    @torch.inference_mode(False)  # buffers made in that mode could not be updated outside it
     @torch.no_grad()
     def __init__(self, model: Lasar, size: int = 1, *, graph: bool = True) -> None:
         self.model = model.eval()
@@ -125,9 +126,9 @@ class Stream:
         """A free answer, or the most likely of `options`. Asking changes nothing that comes after."""
         if options is None:
             return self.answer(row, question)
-        if isinstance(options, str) or not len(options):
+        if isinstance(options, str | Mapping) or not (choices := list(options)):
             raise ValueError(f"options must be a list of one or more strings, got {options!r}")
-        return options[int(self.score(row, question, list(options)).argmax())]
+        return choices[int(self.score(row, question, choices).argmax())]
 
     @torch.no_grad()
     def _feed(self, frames: Tensor, previous_actions: Sequence[int], decide: bool) -> None:

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from lasar.model.config import ModelConfig
 
 _OPTION_MARK = "|"
+_MAX_CHARACTERS_A_TOKEN = 64  # far above any prose; longer text is refused without the seconds that tokenizing takes
 
 
 def word_tokenizer(vocabulary: Iterable[str]) -> PreTrainedTokenizerFast:
@@ -25,6 +26,8 @@ class Text:
     """The wording of the model's prompts, and their limits."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, config: ModelConfig) -> None:
+        if tokenizer.eos_token_id is None:
+            raise ValueError(f"the tokenizer of {tokenizer.name_or_path} has no eos_token in a tokenizer_config.json")
         self.tokenizer = tokenizer
         self.config = config
         self.end: int = tokenizer.eos_token_id
@@ -38,8 +41,8 @@ class Text:
         return [self.end, *self._encode("the instruction", instruction or "", self.config.max_instruction_tokens)]
 
     def question(self, question: str, options: Sequence[str] | None) -> list[int]:
-        listed = f" {_OPTION_MARK} ".join([question, *(options or ())])
-        return self._encode("the question", listed, self.config.max_question_tokens)
+        parts = [_checked("the question", question), *(_checked("an option", option) for option in options or ())]
+        return self._encode("the question", f" {_OPTION_MARK} ".join(parts), self.config.max_question_tokens)
 
     def answer(self, answer: str) -> list[int]:
         return [*self._encode("the answer", answer, self.config.max_question_tokens), self.end]
@@ -48,7 +51,16 @@ class Text:
         return self._backend.decode(ids).strip()
 
     def _encode(self, what: str, text: str, limit: int) -> list[int]:
+        if len(_checked(what, text)) > limit * _MAX_CHARACTERS_A_TOKEN:
+            raise ValueError(f"{what} has {len(text)} characters, and this model takes at most {limit} tokens")
         ids = self._backend.encode(text, add_special_tokens=False).ids
         if len(ids) > limit:
             raise ValueError(f"{what} has {len(ids)} tokens, and this model takes at most {limit}: {text[:60]!r}...")
         return ids
+
+
+def _checked(what: str, text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, got {type(text).__name__}")
+    text.encode()  # names a lone surrogate, which the tokenizer would only call "not str"
+    return text

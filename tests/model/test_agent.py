@@ -74,6 +74,7 @@ def test_unknown_words_and_special_tokens_are_just_text(model):
     agent.reset("Géh zur Küche 🚪")
     agent.observe(random_frames(1)[0])
     assert agent.ask("Wie spät ist es?", ["Früh", "Spät"]) in ("Früh", "Spät")
+    assert agent.ask("what colour?", dict.fromkeys(COLOURS).keys()) == agent.ask("what colour?", COLOURS)
     assert isinstance(agent.ask(""), str)
     assert model.text.end not in model.text.question("<end> [MAP]", None)
 
@@ -87,12 +88,22 @@ def test_misuse_is_named_and_loses_nothing(model):
     for call, message in [
         (lambda: agent.step(frame / 255), "uint8 .* got float64"),
         (lambda: agent.step(frame.transpose(2, 0, 1)), r"\[3, 16, 16\]"),
+        (lambda: agent.step(torch.rand(4, 4, 3, requires_grad=True).bfloat16()), "uint8 .* got torch.bfloat16"),
+        (lambda: agent.step(frame[..., 0]), r"got uint8 \[16, 16\]"),
+        (lambda: agent.step(Image.fromarray(frame[..., 0].astype(np.uint16))), "8 bits a channel, got mode I;16"),
+        (lambda: agent.step(Image.fromarray(frame[..., 0] / 255)), "8 bits a channel, got mode F"),
         (lambda: agent.step(frame, previous_action=6), "6 is not a valid Action"),
         (lambda: agent.ask("which room?", "kitchen"), "list of one or more"),
         (lambda: agent.ask("which room?", []), "list of one or more"),
+        (lambda: agent.ask("which room?", {"A": "kitchen"}), "list of one or more"),
+        (lambda: agent.ask("how many?", [1, 2]), "an option must be a str, got int"),
+        (lambda: agent.ask(None), "the question must be a str"),
+        (lambda: agent.reset(b"go"), "the instruction must be a str"),
+        (lambda: agent.reset("caf\udce9"), "surrogates"),
         (lambda: agent.reset("go " * 13), "at most 12"),
+        (lambda: agent.reset("go " * 10**6), "3000000 characters"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert torch.equal(agent.cognitive_map, cognitive_map)
     assert agent.ask("which room?") == answer

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_model import COLOURS, random_episode, small_config, small_model, streamed_logits
+from small_model import COLOURS, random_episode, random_frames, small_config, small_model, streamed_logits
 from torch.testing import assert_close
 
 from lasar import Agent
@@ -100,6 +100,7 @@ def test_saving_never_overwrites_and_a_failure_leaves_nothing(saved, tmp_path, m
         ('"trunk_steps": 5', '"trunk_steps": "5"', "config.trunk_steps must be int"),
         ('"trunk_steps": 5', '"trunk_steps": 0', "trunk_steps must be positive"),
         ('"qa_weight": 1.0', '"qa_weight": NaN', "config.loss.qa_weight must be float"),
+        ('"dtype": "float32"', '"dtype": "fp32"', "config.dtype must be one of .*'bfloat16'"),
         ('"atlas_codes": 8', '"atlas_codes": 9', "do not fit .* memory.atlas"),
         ("}\n", "", r"cannot read .*lasar\.json"),
     ],
@@ -111,11 +112,26 @@ def test_an_edited_checkpoint_is_refused_by_name(saved, old, new, message):
         load_model(saved)
 
 
-@pytest.mark.parametrize("name", ["lasar.safetensors", "reasoner/model.safetensors"])
-def test_cut_weights_are_refused(saved, name):
+@pytest.mark.parametrize("name", ["lasar.safetensors", "reasoner/model.safetensors", "reasoner/tokenizer.json"])
+def test_cut_files_are_refused(saved, name):
     (saved / name).write_bytes((saved / name).read_bytes()[:-100])
     with pytest.raises(ValueError, match="damaged"):
         load_model(saved)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_missing_file_is_named(saved, name):
+    (saved / "reasoner" / name).unlink()
+    with pytest.raises((OSError, ValueError), match=name):
+        load_model(saved)
+
+
+def test_an_agent_loaded_in_inference_mode_works_outside_it(saved):
+    with torch.inference_mode():
+        inside = Agent.from_pretrained(saved, "cpu")
+    outside, frame = Agent.from_pretrained(saved, "cpu"), random_frames(1)[0]
+    assert inside.step(frame) == outside.step(frame)
+    assert torch.equal(inside.cognitive_map, outside.cognitive_map)
 
 
 def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):

@@ -7,6 +7,7 @@ from random import Random
 
 from lasar.embodiment import Action
 from lasar.evaluation.metrics import Scores, score
+from lasar.evaluation.reader import InstructionReader
 from lasar.evaluation.rollouts import Answer, Rollout, measure
 from lasar.mindcraft import Episode, Task, Walk
 from lasar.worlds import Simulator
@@ -21,13 +22,18 @@ class BlindPriors:
         self._by_key: dict[str, Counter[str]] = defaultdict(Counter)
         self._by_template: dict[str, Counter[str]] = defaultdict(Counter)
         self._name_their_answer: set[str] = set()
+        self._reader = InstructionReader()
         for episode in episodes:
             self.add(episode)
+
+    def __len__(self) -> int:
+        return self._episodes
 
     def add(self, episode: Episode) -> None:
         """Counts an episode's actions and answers, and keeps nothing else of it."""
         self._episodes += 1
         self._actions.update(action for action in episode.actions if action != Action.STOP)
+        self._reader.add(episode.task.instruction, episode.queries)
         for query in episode.queries:
             self._by_key[query.key][query.answer] += 1
             self._by_template[query.template][query.answer] += 1
@@ -57,27 +63,38 @@ class BlindPriors:
             candidates = [answer for answer in similar if answer not in query.arguments]
         return max(candidates, key=lambda answer: (exact[answer], similar[answer]), default="")
 
+    def instruction_answer(self, asked: Answer, instruction: str) -> str:
+        """What the instruction and the step's number suggest, or else the most common answer."""
+        return self._reader.guess(instruction, asked.query, asked.options) or self.common_answer(asked)
+
 
 def compare(rollouts: Sequence[Rollout], tasks: Sequence[tuple[Simulator, Task]], priors: BlindPriors) -> Scores:
     """The contents of `metrics.json`: the scores of the agent, the blind baselines and the expert on the same tasks.
 
-    The common answer is scored on the very questions that the agent was asked.
+    The answering baselines are scored on the very questions that the agent was asked.
     """
     if sorted(rollout.episode.task.id for rollout in rollouts) != sorted(task.id for _, task in tasks):
         raise ValueError("The rollouts must be of the given tasks, one each.")
-    guesses = [
-        replace(rollout, answers=[replace(asked, text=priors.common_answer(asked)) for asked in rollout.answers])
-        for rollout in rollouts
-    ]
+    if not priors:
+        raise ValueError("The priors hold no training episodes, so every baseline would score nothing.")
     return {
         "agent": score(rollouts),
         "baselines": {
             "random": _score_rule(priors.random_action, tasks),
             "forward": _score_rule(priors.forward_action, tasks),
-            "common_answer": score(guesses, navigation=False),
+            "common_answer": _score_guesses(lambda asked, _: priors.common_answer(asked), rollouts),
+            "instruction_only": _score_guesses(priors.instruction_answer, rollouts),
         },
         "expert": _score_rule(lambda walk: walk.advice, tasks),
     }
+
+
+def _score_guesses(guess: Callable[[Answer, str], str], rollouts: Sequence[Rollout]) -> Scores:
+    def retake(rollout: Rollout) -> Rollout:
+        instruction = rollout.episode.task.instruction
+        return replace(rollout, answers=[replace(asked, text=guess(asked, instruction)) for asked in rollout.answers])
+
+    return score(map(retake, rollouts), navigation=False)
 
 
 def _score_rule(choose: Callable[[Walk], Action], tasks: Sequence[tuple[Simulator, Task]]) -> Scores:

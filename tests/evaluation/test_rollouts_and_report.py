@@ -64,6 +64,15 @@ def test_an_oracle_scores_full_marks_and_the_blind_do_not(metrics):
     assert "sr" not in blind["common_answer"]
 
 
+def test_the_instruction_gives_away_the_route_but_not_what_was_seen(rollouts, tasks):
+    priors = BlindPriors(generate_episodes("train", range(60), BODY))
+    blind = compare(rollouts, tasks, priors)["baselines"]
+    reader, common = blind["instruction_only"], blind["common_answer"]
+    assert min(reader["qa_acc_L3.1"], reader["qa_acc_L3.2"]) > 0.7
+    assert reader["qa_acc_L1.1"] < 0.7
+    assert reader["qa_acc"] > common["qa_acc"] + 0.1
+
+
 def test_blind_walkers_stop_after_a_typical_route(tasks, rollouts):
     episode = rollouts[0].episode
     priors = BlindPriors([episode])
@@ -93,6 +102,8 @@ def test_mismatches_are_refused(tasks, rollouts):
         next(roll_out(Oracle(tasks), [generate_task("test", 0, replace(BODY, turn_angle=30))]))
     with pytest.raises(ValueError, match="one each"):
         compare(rollouts[1:], tasks, BlindPriors())
+    with pytest.raises(ValueError, match="no training episodes"):
+        compare(rollouts, tasks, BlindPriors([]))
 
 
 class Page(HTMLParser):

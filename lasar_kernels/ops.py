@@ -21,6 +21,7 @@ from torch import Tensor
 _LIBRARY = torch.library.Library("lasar_kernels", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool"}
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 class KernelOp:
@@ -61,7 +62,7 @@ class KernelOp:
         needs_grad = False
         for i, _ in self._tensors:
             if (tensor := arguments[i]) is not None:
-                if type(tensor) not in PLAIN_TENSORS:
+                if not is_plain_tensor(tensor):
                     return self._named(self.overload(*arguments))
                 needs_grad = needs_grad or tensor.requires_grad
         if needs_grad and self._differentiable and torch.is_grad_enabled():
@@ -107,7 +108,11 @@ class KernelOp:
     def _run(self, *arguments: Any) -> Any:
         *prepared, backend = arguments
         for i, strided in self._tensors:
-            if (tensor := prepared[i]) is not None and not (strided and tensor.stride(-1) == 1):
+            if (tensor := prepared[i]) is None:
+                continue
+            if is_marked(tensor):  # Kernels ask for a writable pointer, which the inference cache takes for a write.
+                prepared[i] = tensor.clone(memory_format=torch.contiguous_format)
+            elif not (strided and tensor.stride(-1) == 1):
                 prepared[i] = tensor.contiguous()
         first = prepared[0]
         if autocast_dtype(first) or (first.is_cuda and first.get_device() != torch.cuda.current_device()):
@@ -128,6 +133,11 @@ def define_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
     overload = getattr(torch.ops.lasar_kernels, name).default
     torch.library.register_fake(overload, fake, lib=_LIBRARY)
     return overload
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Not a subclass, such as a sharded or fake tensor, nor a wrapper, such as a batch of gradients."""
+    return type(tensor) in PLAIN_TENSORS and torch._C._has_storage(tensor)
 
 
 def _is_observed() -> bool:

@@ -20,7 +20,7 @@ def _keys_and_values(codes: Tensor, key: Tensor, value: Tensor, value_bias: Tens
 
 @cached_per_weight_version
 def _copy_of_codes(codes: Tensor, heads: int) -> list[Tensor]:
-    """Kernels ask for a writable pointer, so a lookup in the codes themselves would count as a change to them."""
+    """A kernel is given a copy of a watched weight. This one is made once, not at each lookup."""
     return [codes.clone()]
 
 
@@ -63,10 +63,7 @@ class Atlas(Codebook):
 
     def vq_loss(self, x: Tensor, mask: Tensor | None = None, *, temperature: float | None = None) -> VQLoss:
         """`lasar_kernels.vq_loss` of `x` [...,D] against the codes. In training mode it first restarts dead codes."""
-        codes = self._codes_for(x, mask)
-        if self.projections is not None and not (self._is_learning() or wants_grad(codes)):
-            (codes,) = _copy_of_codes([codes], self.heads, codes.dtype)
-        loss = vq_loss(x, codes, mask=mask, temperature=temperature)
+        loss = vq_loss(x, self._codes_for(x, mask), mask=mask, temperature=temperature)
         self._record_usage(loss.indices)
         return loss
 

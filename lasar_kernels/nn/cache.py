@@ -17,10 +17,9 @@ from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lasar_kernels.backends import is_transformed
-from lasar_kernels.ops import PLAIN_TENSORS, define_op, full_precision, wants_grad
+from lasar_kernels.ops import define_op, full_precision, is_marked, is_plain_tensor, wants_grad
 
 Derive = Callable[..., list[Tensor]]
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -91,8 +90,7 @@ def _tables(weights: list[Tensor], name: str, heads: int, dtype: torch.dtype) ->
         return entry.tables
     with _refreshing:
         entry = entry or watch.entries.setdefault(key, _Entry(functools.partial(_compute, name, heads, dtype)))
-        _refresh(entry, weights)
-        return entry.tables
+        return _refresh(entry, weights)
 
 
 def _compute(name: str, heads: int, dtype: torch.dtype, weights: list[Tensor]) -> list[Tensor]:
@@ -100,19 +98,22 @@ def _compute(name: str, heads: int, dtype: torch.dtype, weights: list[Tensor]) -
         return [table.to(dtype).contiguous() for table in _derivations[name](*weights, heads)]
 
 
-def _refresh(entry: _Entry, weights: list[Tensor]) -> None:
+def _refresh(entry: _Entry, weights: list[Tensor]) -> list[Tensor]:
     if _is_current(entry, weights):
-        return
+        return entry.tables
     _follow_optimizers()
     with torch.inference_mode(False), torch.no_grad():  # A later backward pass may need to save the tables.
         tables = entry.derive(weights)
-        if entry in _captured:
-            torch._foreach_copy_(entry.tables, tables)
-        else:
+        if entry not in _captured:
             entry.tables = tables
+        elif any(own() is not None and own() is not new for own, new in zip(_captured[entry], weights, strict=True)):
+            return tables  # Another module that shares the first weight, which must leave the graph's tables alone.
+        else:
+            torch._foreach_copy_(entry.tables, tables)
         for weight in weights:
             _arm(weight)
         entry.stamps = [_stamp(weight) or weight.clone() for weight in weights]
+    return entry.tables
 
 
 def _is_current(entry: _Entry, weights: Sequence[Tensor]) -> bool:
@@ -128,7 +129,7 @@ def _is_unchanged(weight: Tensor, stamp: Any) -> bool:
 def _arm(weight: Tensor) -> None:
     """Set the mark, unless the memory can be written from outside: NumPy's, a mapped file's or another process's."""
     storage = weight.untyped_storage()
-    if not _is_marked(weight) and storage.resizable() and not (weight.is_cpu and storage.is_shared()):
+    if not is_marked(weight) and storage.resizable() and not (weight.is_cpu and storage.is_shared()):
         _watch(storage).writes = object()
         vars(storage)["resize_"] = functools.partial(_resize_unmarked, weakref.ref(storage))
         torch._lazy_clone(weight)
@@ -143,7 +144,7 @@ def _resize_unmarked(reference: Callable[[], Any], size: int) -> UntypedStorage:
 
 def _stamp(weight: Tensor) -> tuple[Any, ...] | None:
     """Equal for as long as `weight` is unchanged. None without the mark, when only its values can tell."""
-    if not _is_marked(weight):
+    if not is_marked(weight):
         return None
     version = None if weight.is_inference() else weight._version
     watch = _watch(weight.untyped_storage())
@@ -156,8 +157,7 @@ def _watch(storage: UntypedStorage) -> _Watch:
 
 
 def _is_plain(weight: Tensor) -> bool:
-    """Not sharded, fake, on the meta device or inside a `torch.func` transform."""
-    return type(weight) in PLAIN_TENSORS and not weight.is_meta and torch._C._has_storage(weight)
+    return is_plain_tensor(weight) and not weight.is_meta
 
 
 def _is_traced() -> bool:
@@ -180,7 +180,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """CUDA's fused optimizers write through read-only pointers, so their steps are recorded here."""
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if _is_plain(weight) and _is_marked(weight):
+            if _is_plain(weight) and is_marked(weight):
                 weight.data_ptr()  # Asking for a writable pointer clears the mark.
     refresh_captured()
 

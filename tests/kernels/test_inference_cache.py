@@ -104,7 +104,7 @@ def test_the_kernels_own_reads_of_the_weights_are_no_change(device, dim, monkeyp
     tokens = torch.randn(1, 1, 5, dim, device=device)
     atlas(pool(tokens)[0], return_nearest=True)
     monkeypatch.setattr(cache, "_derivations", {})
-    atlas.vq_loss(tokens)
+    atlas.vq_loss(tokens), lk.nearest_code(tokens, atlas.codes)
     atlas(pool(tokens)[0], return_nearest=True)
     atlas.codes.data.mul_(2)
     with pytest.raises(KeyError):
@@ -285,3 +285,16 @@ def test_a_captured_graph_follows_the_weights(gpu, change):
             module(tokens)
         graph.replay()
         assert_near(output, fresh(module).view(output.shape))
+
+
+@torch.no_grad()
+def test_a_module_that_shares_the_codes_leaves_a_captured_graph_alone(gpu):
+    captured, other = (lk.nn.Atlas(WIDTH, CODES, 3).to(gpu) for _ in range(2))
+    other.codes = captured.codes
+    tokens, graph = tokens_for(captured), torch.cuda.CUDAGraph()
+    captured(tokens)
+    with torch.cuda.graph(graph):
+        output = captured(tokens)
+    assert_near(read(other), fresh(other))
+    graph.replay()
+    assert_near(output, fresh(captured))

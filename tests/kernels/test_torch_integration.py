@@ -154,6 +154,17 @@ def test_function_transforms_and_forward_mode(make):
     assert_near(tangent, (expected * direction).sum(), torch.float16)  # The sum cancels.
 
 
+@differentiable
+def test_a_batch_of_upstream_gradients(device, make):
+    """As `torch.autograd.functional.jacobian(vectorize=True)` sends them."""
+    case = make().to(device)
+    x = case.inputs[case.data[0]].requires_grad_()
+    output = case()[case.losses[-1][0]]
+    upstream = torch.randn(2, *output.shape, device=device)
+    expected = [torch.autograd.grad(output, x, grad, retain_graph=True)[0] for grad in upstream]
+    assert_near(torch.autograd.grad(output, x, upstream, is_grads_batched=True)[0], torch.stack(expected))
+
+
 def test_a_symbolic_zero_as_the_upstream_gradient():
     case = cases.attention()
     query = case.inputs["query"].requires_grad_()

@@ -13,6 +13,7 @@ from benchmarks.model import main
 from benchmarks.model_presets import ARCHITECTURES, shrunken
 from lasar import Agent
 from lasar.model import Lasar, Objective, Stream, load_model, save_model
+from lasar.model.compaction import compact
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -99,3 +100,15 @@ def test_cuda_quantized_loading_acting_and_export(tmp_path, quantization):
     agent.step(random_frames(1)[0])
     assert agent.ask("what colour?", COLOURS) in COLOURS
     assert isinstance(agent.ask("what colour?"), str)
+
+
+@needs_cuda
+def test_cuda_compaction_frees_a_block_that_a_small_weight_holds():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")  # as Transformers does before it loads
+    layer = torch.nn.Linear(4096, 4096, device="cuda")
+    weight = layer.weight.detach().cpu()
+    compact(layer, layer.weight.device)
+    assert torch.cuda.memory_reserved() - before < 2**28
+    assert layer.weight.is_cuda and torch.equal(layer.weight.cpu(), weight)

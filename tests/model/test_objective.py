@@ -2,10 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from small_model import COLOURS, random_episode, random_frames, small_config, small_model
 from torch.testing import assert_close
 
-from lasar.model import NO_ACTION, Episode, Objective, Stream
+from lasar.model import NO_ACTION, Episode, Objective, Question, Stream
+from lasar_kernels import grouped_info_nce
 
 THROUGH_THE_REASONER = {"fusion", "memory.time", "memory.pool", "memory.atlas", "projector", "map_projection"}
 THROUGH_THE_REASONER |= {"action_embedding", "reasoner"}
@@ -48,6 +50,43 @@ def test_the_total_is_the_papers():
     assert_close(terms["semantic"], outputs.atlas_fit.codebook - 0.1 * outputs.atlas_fit.entropy)
     assert all(term.abs() > 1e-3 for term in terms.values())
     assert torch.autograd.grad(outputs.atlas_fit.entropy, model.memory.atlas.codes)[0].any()
+
+
+def test_st_crl_contrasts_what_the_labels_say():
+    labels = [
+        ("sofa", "red", "colour", "a"),  # 0 and 1 are each other's positive; no other question has one
+        ("sofa", "red", "colour", "b"),
+        ("sofa", "blue", "colour", "c"),  # a spatial negative of both
+        ("bed", "blue", "colour", "a"),  # a semantic negative of 0, and no distractor for 1, whose template it has
+        ("room", "kitchen", "room", "c"),  # a distractor for both
+        ("bed", "red", "colour", "a"),  # nothing to either
+    ]
+    questions = [
+        Question(step, "what colour?", answer, key=key, template=template, region=region)
+        for step, (key, answer, template, region) in enumerate(labels)
+    ]
+    model = small_model()
+    outputs = model([replace(random_episode(model, 6), questions=questions)])
+    _, terms, figures = Objective(model)(outputs)
+
+    maps = F.normalize(outputs.activated_maps)
+    logits = maps @ maps.T / 0.07
+    first, second = logits[0, [1, 2, 3, 4]], logits[1, [0, 2, 4]]
+    assert_close(terms["crl"], -(first.log_softmax(0)[0] + second.log_softmax(0)[0]) / 2)
+    assert figures["crl_positive_fill"] == pytest.approx(2 / 6)
+
+
+def test_answers_weigh_alike_and_frames_group_by_episode():
+    model = small_model()
+    outputs = model(batch(model))
+    terms = Objective(model)(outputs).terms
+
+    token_losses = F.cross_entropy(outputs.answer_logits, outputs.answer_targets, reduction="none")
+    answers = token_losses.split(outputs.answer_lengths.tolist())
+    assert len({len(answer) for answer in answers}) > 1
+    assert_close(terms["qa"], torch.stack([answer.mean() for answer in answers]).mean())
+    episodes = torch.tensor([0] * 6 + [1] * 7 + [2] * 8)
+    assert_close(terms["episodic"], grouped_info_nce(outputs.frame_embeddings, episodes, temperature=0.07))
 
 
 def test_the_queue_supplies_what_one_batch_lacks_and_survives_a_restart():

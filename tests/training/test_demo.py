@@ -40,7 +40,7 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
 
     metrics = json.loads((run / "metrics.json").read_text())
     assert all(0 <= metrics["agent"][key] <= 1 for key in ("sr", "spl", "ndtw", "qa_acc", "cmc"))
-    assert metrics["baselines"].keys() == {"random", "forward", "common_answer"}
+    assert metrics["baselines"].keys() == {"random", "forward", "common_answer", "instruction_only"}
     assert metrics["expert"]["sr"] == 1
 
     agent, frame = Agent.from_pretrained(run / "checkpoint", device="cpu"), np.zeros((48, 80, 3), np.uint8)

@@ -62,7 +62,7 @@ class Display:
 
     def scores(self, metrics: Scores) -> None:
         title = f"{metrics['agent']['episodes']} episodes in houses never seen in training (%)"
-        table = Table("", title=title, box=box.SIMPLE_HEAD)
+        table = Table("", title=title, box=box.SIMPLE_HEAD, collapse_padding=True)
         for heading in COLUMNS.values():
             table.add_column(heading, justify="right")
         blind = {f"blind: {name.replace('_', ' ')}": scores for name, scores in metrics["baselines"].items()}

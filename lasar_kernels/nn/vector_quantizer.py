@@ -1,11 +1,19 @@
 """`VectorQuantizer`."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from lasar_kernels.atlas.lookup import nearest_code
+from lasar_kernels.backends import backend_for_call
 from lasar_kernels.nn.codebook import Codebook
-from lasar_kernels.ops import accumulation_dtype
+from lasar_kernels.ops import accumulation_dtype, weight_dtype
+
+# PyTorch's CUDA gradient of an embedding sums in float32 only above this many rows.
+_MOST_ROWS_SUMMED_IN_HALF = 3072
 
 
 class VectorQuantizer(Codebook):
@@ -29,18 +37,61 @@ class VectorQuantizer(Codebook):
         """
         codes = self._codes_for(x, mask)
         indices = nearest_code(x, codes)
-        dtype = accumulation_dtype(x, codes)  # Also of the sum of a code's gradients, which half precision would stall.
-        nearest = F.embedding(indices, codes.to(dtype) if self.training else codes)
-        if mask is not None:
-            x, nearest = x.where(mask[..., None], 0), nearest.where(mask[..., None], 0)
-            indices = indices.where(mask, -1)
-        self._record_usage(indices)
-
-        quantized = nearest.detach().to(x.dtype)
-        if x.requires_grad:
-            quantized = quantized + (x - x.detach())
+        kept_indices = indices if mask is None else indices.where(mask, -1)
+        self._record_usage(kept_indices)
         if not self.training:
-            return quantized, indices, x.new_zeros((), dtype=dtype)
+            quantized = _straight_through(_kept(x, mask), _kept(F.embedding(indices, codes), mask))
+            return quantized, kept_indices, x.new_zeros((), dtype=accumulation_dtype(x, codes))
+
+        # The compiler fuses the plain formula by itself, and only that one has every kind of derivative.
+        transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        plain = transformed or backend_for_call(x, codes) == "reference"
+        quantized, error = (_quantize if plain else _LeanQuantize.apply)(x, codes, indices, mask)
         count = max(indices.numel(), 1) if mask is None else mask.sum().clamp_min(1)
-        error = F.mse_loss(nearest, x.to(dtype), reduction="sum") / (count * self.dim)
-        return quantized, indices, self.commitment_weight * error
+        return quantized, kept_indices, error * (self.commitment_weight / self.dim) / count
+
+
+def _kept(rows: Tensor, mask: Tensor | None) -> Tensor:
+    return rows if mask is None else rows.where(mask[..., None], 0)
+
+
+def _straight_through(x: Tensor, nearest: Tensor) -> Tensor:
+    quantized = nearest.detach().to(x.dtype)
+    return quantized + (x - x.detach()) if x.requires_grad else quantized
+
+
+def _quantize(x: Tensor, codes: Tensor, indices: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The chosen codes, and the sum of the squared errors."""
+    dtype = accumulation_dtype(x, codes)  # Also of the sum of a code's gradients, which half precision would stall.
+    x, nearest = _kept(x, mask), _kept(F.embedding(indices, codes.to(dtype)), mask)
+    return _straight_through(x, nearest), F.mse_loss(nearest, x.to(dtype), reduction="sum")
+
+
+class _LeanQuantize(torch.autograd.Function):
+    """`_quantize` with one temporary of the size of `x`, the residuals, from which both gradients follow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, indices: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        nearest = F.embedding(indices, codes.to(torch.promote_types(weight_dtype(x), codes.dtype)))
+        residuals = _kept(x - nearest, mask)
+        quantized = _kept(nearest.to(x.dtype), mask)
+        ctx.save_for_backward(residuals, indices, mask)
+        ctx.num_codes = len(codes)
+        if not ctx.needs_input_grad[0]:
+            ctx.mark_non_differentiable(quantized)
+        return quantized, torch.linalg.vector_norm(residuals, dim=-1, dtype=torch.float32).square().sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_quantized: Tensor, grad_error: Tensor) -> tuple[Tensor | None, ...]:
+        residuals, indices, mask = ctx.saved_tensors
+        slope, grad_x, grad_codes = 2 * grad_error, None, None
+        if ctx.needs_input_grad[1]:
+            sums_in_float32 = residuals.is_cuda and indices.numel() > _MOST_ROWS_SUMMED_IN_HALF
+            sums = torch.ops.aten.embedding_dense_backward(
+                residuals if sums_in_float32 else residuals.float(), indices, ctx.num_codes, -1, False
+            )
+            grad_codes = sums.float() * -slope
+        if ctx.needs_input_grad[0]:
+            grad_x = _kept(grad_quantized, mask).addcmul(residuals, slope.to(residuals.dtype))
+        return grad_x, grad_codes, None, None

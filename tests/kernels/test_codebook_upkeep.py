@@ -207,3 +207,36 @@ def _train_on_two_ranks(rank, rendezvous):
 def test_ranks_agree_under_ddp_and_fsdp(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(_train_on_two_ranks, (f"file://{tmp_path}/rendezvous",), nprocs=2)
+
+
+@pytest.mark.parametrize("rows", [0, 3072, 3073])  # CUDA sums a code's gradients in another way above 3072.
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "codes_dtype"),
+    [(torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32), (torch.float16, torch.float16)],
+)
+def test_a_quantizer_trains_in_half_precision_as_its_reference_does(device, dtype, codes_dtype, masked, rows):
+    module = lk.nn.VectorQuantizer(WIDTH, 2).to(device, codes_dtype)
+    module.set_codes(torch.randn(2, WIDTH))
+    x = (torch.randn(rows, WIDTH, device=device) + 1).to(dtype)
+    mask = torch.rand(rows, device=device) < 0.7 if masked else None
+    x = (x.where(mask[:, None], torch.nan) if masked else x).requires_grad_()
+    upstream = torch.randn_like(x) / 64
+
+    def results():
+        quantized, indices, loss = module(x, mask)
+        scale = torch.full_like(loss, 1024)
+        return quantized, indices, loss, *torch.autograd.grad([quantized, loss], [x, module.codes], [upstream, scale])
+
+    ours = results()
+    with lk.use_backend("reference"):
+        expected = results()
+    torch.testing.assert_close(ours[:2], expected[:2], rtol=0, atol=0)
+    for mine, other in zip(ours[2:], expected[2:], strict=True):
+        assert (mine.double() - other.double()).norm() <= torch.finfo(dtype).eps * other.double().norm()
+
+
+def test_the_quantizer_has_the_same_gradient_under_torch_func(device):
+    module = lk.nn.VectorQuantizer(WIDTH, CODES).to(device).requires_grad_(False)
+    x = torch.randn(40, WIDTH, device=device, requires_grad=True)
+    torch.testing.assert_close(torch.func.grad(lambda x: module(x)[2])(x), torch.autograd.grad(module(x)[2], x)[0])

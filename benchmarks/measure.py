@@ -13,7 +13,7 @@ from benchmarks.contenders import FP32_TOLERANCE, KINDS, Call, Contender, conten
 from benchmarks.memory import extra_bytes
 from benchmarks.problems.problem import Problem
 from benchmarks.results import Record, fastest
-from benchmarks.timing import Timed, graph_replay, interleaved_ms, kernel_times_us
+from benchmarks.timing import Timed, graph_replay, interleaved_ms, keeping_onednn, kernel_times_us
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Bench:
         """Compile whatever `measure` will call. It is left to `measure` to report what fails."""
         with contextlib.suppress(Exception):
             for contender in self._contenders(case, case.build(self.device)):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception), keeping_onednn():
                     contender.build()()
             if self.profile:  # The profiler's first start takes seconds.
                 kernel_times_us(lambda: torch.ones(1, device=self.device), self.device)
@@ -35,15 +35,17 @@ class Bench:
         """The case's record, and our call. A baseline that cannot run is left out, with the reason."""
         problem = case.build(self.device)
         ours, *others = self._contenders(case, problem)
-        calls = {"ours": ours.build()}
-        expected = calls["ours"]()
+        with keeping_onednn():
+            calls = {"ours": ours.build()}
+            expected = calls["ours"]()
         tolerance = FP32_TOLERANCE if case.dtype == "fp32" else problem.bf16_tolerance
         rows: dict[str, dict[str, Any]] = {"ours": {"kind": "ours"}}
         for name, kind, build in others:
             rows[name] = {"kind": kind}
             try:
-                call = build()
-                outputs = call()
+                with keeping_onednn():
+                    call = build()
+                    outputs = call()
             except Exception as error:
                 rows[name]["skipped"] = summary(error)
                 continue

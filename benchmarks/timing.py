@@ -1,10 +1,11 @@
 """Interleaved timing: wall clock on the CPU, events on CUDA."""
 
+import contextlib
 import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -14,6 +15,21 @@ FEWEST_ROUNDS, MOST_ROUNDS = 3, 25
 Timed = Callable[[], object]
 
 
+@contextlib.contextmanager
+def keeping_onednn() -> Iterator[None]:
+    """Fail if oneDNN ends up off, and turn it on again.
+
+    After one failed product PyTorch turns it off for the whole process, which makes baselines many times slower.
+    """
+    try:
+        yield
+        if not torch.backends.mkldnn.enabled:
+            raise RuntimeError("oneDNN is off, as PyTorch leaves it after a failed product, so times would be unfair")
+    finally:
+        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
+
+
+@keeping_onednn()
 def sample_ms(call: Timed, device: torch.device, repeats: int = 1) -> float:
     """The mean time of calls made back to back."""
     if device.type != "cuda":

@@ -55,12 +55,14 @@ def _atlas_output(p: Projections, attend: Form, query: Tensor, tables: tuple[Ten
 
 def _multihead_attention(p: Projections) -> Form:
     """`nn.MultiheadAttention` on our weights, so that the gradients can be compared."""
-    attention = p.to_multihead_attention().requires_grad_(False)
+    attention = p.to_multihead_attention()
 
     def attend(query: Tensor, tokens: Tensor, mask: Tensor | None = None) -> Outputs:
         arguments, options = (query, tokens, tokens), {"attn_mask": mask, "need_weights": False}
         if not p.training:
-            return {"output": attention(*arguments, **options)[0]}
+            # Not frozen weights, which PyTorch would multiply with each token of a transposed batch separately.
+            with torch.no_grad():
+                return {"output": attention(*arguments, **options)[0]}
         weights = {
             "in_proj_weight": torch.cat([p.query_weight, p.key_weight, p.value_weight]),
             "in_proj_bias": torch.cat([p.query_bias, torch.zeros_like(p.query_bias), p.value_bias]),

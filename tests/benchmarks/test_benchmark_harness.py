@@ -12,10 +12,12 @@ from benchmarks import gpu_check, results, verdicts
 from benchmarks.cases import Case, all_cases
 from benchmarks.measure import Bench
 from benchmarks.memory import extra_bytes
+from benchmarks.problems.modules import attention_pool
 from benchmarks.problems.problem import Problem, Work
 from benchmarks.report import BEGIN, END, write_report
 from benchmarks.roofline import share_of_roofline
 from benchmarks.session import Session, recorded_cases
+from benchmarks.timing import sample_ms
 
 CPU = torch.device("cpu")
 CEILINGS = {"memory": 10.0, "fp32": 100.0, "bf16": 400.0, "int8": 800.0}
@@ -65,6 +67,31 @@ def record(ours=1.0, tuned=2.0, **fields):
 def test_case_ids_are_unique(on_gpu):
     ids = [case.id for case in all_cases(on_gpu)]
     assert len(ids) == len(set(ids))
+
+
+def test_nothing_is_timed_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+
+    def loses_onednn(x):
+        torch.backends.mkldnn.enabled = False
+        return doubled(x)
+
+    rows = Bench(CPU).measure(case_of(loses_onednn, doubled))[0]["contenders"]
+    assert "oneDNN is off" in rows["loses_onednn"]["skipped"] and "ms" in rows["doubled"]
+    assert torch.backends.mkldnn.enabled
+    with pytest.raises(RuntimeError, match="oneDNN is off"):
+        sample_ms(lambda: loses_onednn(1), CPU)
+
+
+def test_the_attention_peer_does_not_repeat_its_weights_for_each_token():
+    shape = {"B": 2, "T": 3, "N": 5, "D": 16, "H": 2}
+    problem = Case("modules", attention_pool, shape, "fp32", backward=False).build(CPU)
+    (build,) = problem.peers.values()
+    form = build()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        form(*problem.inputs)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert [32, 16] in shapes and [15, 16, 32] not in shapes
 
 
 def test_wrong_and_missing_contenders_are_named():

@@ -5,13 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.triton_common.arithmetic import dot, dot_unrounded, load, store
+from lasar_kernels.triton_common.arithmetic import dot, dot_split, load, split, store
 from lasar_kernels.triton_common.device import INTERPRETED, alignment, cdiv, current_gpu, tf32_allowed
 
 # Below this many multiply-adds, cuBLAS's float32 kernels win by their choice of small tiles.
-_LARGE = 1 << 29
-_HOPPER_TILES = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_warps": 8, "num_stages": 3}
-_TILES = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
+_LARGE = 1 << 30
+_PACKED = tl.constexpr(64)  # The packed operand's sides are padded to this.
 
 
 @triton.jit
@@ -36,10 +35,39 @@ def _tile(
     return pointers, (rows < height)[:, None] & (columns < width)[None, :]
 
 
-@triton.jit(do_not_specialize=range(3, 14))
+@triton.jit(do_not_specialize=["K", "N", "batch_stride", "stride"])
+def _pack_kernel(
+    b: tl.tensor,
+    planes: tl.tensor,
+    K: tl.int32,
+    N: tl.int32,
+    batch_stride: tl.int64,
+    stride: tl.int64,
+    TRANSPOSED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    PLANES: tl.constexpr,
+) -> None:
+    """b [batch,K,N] as its TF32 terms [batch,PLANES,N,K], padded with zeros. A program owns a square of it.
+
+    Tensor cores read TF32 straight from shared memory only if its inner dimension is contiguous.
+    """
+    depth, width = tl.cdiv(K, _PACKED), tl.cdiv(N, _PACKED)
+    program = tl.program_id(0)
+    k, n = program % depth * _PACKED + tl.arange(0, _PACKED), program // depth % width * _PACKED + tl.arange(0, _PACKED)
+    batch = (program // (depth * width)).to(tl.int64)
+    high, low = split(
+        load(*_tile(b + batch * (batch_stride // ALIGN * ALIGN), k, n, K, N, stride, TRANSPOSED, ALIGN)), tl.float32
+    )
+    cells = ((batch * PLANES * width) * _PACKED + n[None, :]) * (depth * _PACKED) + k[:, None]
+    tl.store(planes + cells, high)
+    if PLANES == 2:
+        tl.store(planes + cells + width.to(tl.int64) * depth * (_PACKED * _PACKED), low)
+
+
+@triton.jit(do_not_specialize=range(3, 12))
 def _matmul_kernel(
     a: tl.tensor,
-    b: tl.tensor,
+    planes: tl.tensor,
     out: tl.tensor,
     M: tl.int32,
     N: tl.int32,
@@ -47,15 +75,14 @@ def _matmul_kernel(
     splits: tl.int32,
     accumulate: tl.int32,
     a_batch: tl.int64,
-    b_batch: tl.int64,
-    out_batch: tl.int64,
     a_stride: tl.int64,
-    b_stride: tl.int64,
+    out_batch: tl.int64,
     out_stride: tl.int64,
     A_TRANSPOSED: tl.constexpr,
-    B_TRANSPOSED: tl.constexpr,
-    ALIGN: tl.constexpr,
-    ROUNDED: tl.constexpr,
+    A_ALIGN: tl.constexpr,
+    OUT_TRANSPOSED: tl.constexpr,
+    OUT_ALIGN: tl.constexpr,
+    PLANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -65,51 +92,65 @@ def _matmul_kernel(
     program = tl.program_id(0)
     columns = program % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = program // column_tiles % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    part = program // (column_tiles * row_tiles)
-    a += part // splits * (a_batch // ALIGN * ALIGN)
-    b += part // splits * (b_batch // ALIGN * ALIGN)
-    out += part * (out_batch // ALIGN * ALIGN)
+    part = (program // (column_tiles * row_tiles)).to(tl.int64)
+    depth, width = tl.cdiv(K, _PACKED) * _PACKED, (tl.cdiv(N, _PACKED) * _PACKED).to(tl.int64)
+    a += part // splits * (a_batch // A_ALIGN * A_ALIGN)
+    out += part * (out_batch // OUT_ALIGN * OUT_ALIGN)
+    planes += (part // splits * PLANES * width + tl.minimum(columns, width - 1)[None, :]) * depth
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(part % splits, tl.cdiv(K, BLOCK_K), splits):
+    for step in range((part % splits).to(tl.int32), tl.cdiv(K, BLOCK_K), splits):
         inner = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = load(*_tile(a, rows, inner, M, K, a_stride, A_TRANSPOSED, ALIGN))
-        right = load(*_tile(b, inner, columns, K, N, b_stride, B_TRANSPOSED, ALIGN))
-        total = dot(left, right, total) if ROUNDED else dot_unrounded(left, right, total)
-    pointers, inside = _tile(out, rows, columns, M, N, out_stride, False, ALIGN)
+        left = load(*_tile(a, rows, inner, M, K, a_stride, A_TRANSPOSED, A_ALIGN))
+        high = tl.load(planes + inner[:, None])
+        if PLANES == 1:
+            total = dot(left, high, total)
+        else:
+            total = dot_split(left, high, tl.load(planes + width * depth + inner[:, None]), total)
+    pointers, inside = _tile(out, rows, columns, M, N, out_stride, OUT_TRANSPOSED, OUT_ALIGN)
     if accumulate:
         total += load(pointers, inside)
     store(pointers, total, inside)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, steady: bool = True) -> None:
+def _layout(matrices: Tensor, steady: bool) -> tuple[int, int, bool, int]:
+    """The batch stride, the other stride, whether the rows are the contiguous axis, and the alignment."""
+    transposed = matrices.stride(2) != 1
+    strides = matrices.stride(0) if len(matrices) > 1 else 0, matrices.stride(1 + transposed)
+    return *strides, transposed, alignment(*strides, matrices.shape[2 - transposed]) if steady else 1
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, steady: str = "abo") -> None:
     """out (+)= a·b, accumulated in float32, for matrices or batches of them.
 
-    Each operand has a unit stride along its rows or its columns; `out` along its rows. `steady` says that the
-    operands' contiguous extents are fixed widths, so that a kernel may be compiled for their alignment.
+    Each has a unit stride along its rows or its columns. `steady` names those of a, b and out whose contiguous
+    extent is a fixed width, so that a kernel may be compiled for its alignment.
     """
     if a.ndim == 2:
         a, b, out = a[None], b[None], out[None]
     rounded = tf32_allowed()
     if a.dtype == b.dtype:
-        small = out.numel() * a.shape[2] < _LARGE
-        if not INTERPRETED and (a.dtype != torch.float32 or rounded or small or not steady):
+        if not INTERPRETED and (a.dtype != torch.float32 or rounded or out.numel() * a.shape[2] < _LARGE):
             return _cublas(a, b, out, accumulate)
     elif torch.float16 in (a.dtype, b.dtype):
         rounded = True  # TF32 has float16's digits and float32's range.
+    a_steady, b_steady, out_steady = (name in steady for name in "abo")
+    if a.stride(2) != 1 and b_steady and a_steady and a.shape[1] < b.shape[2]:  # Pack the smaller operand.
+        a, b, out = b.mT, a.mT, out.mT
 
     (batch, M, K), N = a.shape, b.shape[2]
+    depth, width, count = cdiv(K, _PACKED.value), cdiv(N, _PACKED.value), 1 if rounded else 2
+    planes = a.new_empty(batch * count * width * depth * _PACKED.value**2, dtype=torch.float32)
+    _pack_kernel[(batch * width * depth,)](b, planes, K, N, *_layout(b, b_steady), count)
+
     gpu = current_gpu()
-    options = _HOPPER_TILES if gpu.is_hopper and steady else _TILES
-    tiles = batch * cdiv(M, options["BLOCK_M"]) * cdiv(N, options["BLOCK_N"])
-    splits = max(1, min(4 * gpu.multiprocessors // tiles, K // 512))
+    block_n = 128 if gpu.is_hopper and a_steady else 64  # Loose strides take registers.
+    tiles = batch * cdiv(M, 64) * cdiv(N, block_n)
+    splits = max(1, min(6 * gpu.multiprocessors // tiles, K // 512))
     target = out if splits == 1 else out.new_empty(batch * splits, M, N, dtype=torch.float32)
-    a_transposed, b_transposed = (x.stride(2) != 1 for x in (a, b))
-    strides = [x.stride(0) if len(x) > 1 else 0 for x in (a, b, target)]
-    strides += [a.stride(1 + a_transposed), b.stride(1 + b_transposed), target.stride(1)]
-    align = alignment(*strides, M if a_transposed else K, K if b_transposed else N, N) if steady else 1
-    sizes = (M, N, K, splits, int(accumulate and splits == 1), *strides)
-    _matmul_kernel[(tiles * splits,)](a, b, target, *sizes, a_transposed, b_transposed, align, rounded, **options)
+    a_layout, out_layout = _layout(a, a_steady), _layout(target, out_steady)
+    sizes = (M, N, K, splits, int(accumulate and splits == 1), *a_layout[:2], *out_layout[:2])
+    _matmul_kernel[(tiles * splits,)](a, planes, target, *sizes, *a_layout[2:], *out_layout[2:], count, 64, block_n, 32)
     if splits > 1:
         total = target.view(batch, splits, M, N).sum(1)
         (out.add_ if accumulate else out.copy_)(total)

@@ -53,6 +53,7 @@ def wide_pooling(dtype):
 
 def lookup(dtype):
     lk.nearest_code(leaf(12544, 1152, dtype=dtype), leaf(512, 1152, dtype=dtype))
+    lk.nearest_code(leaf(1, 1152, dtype=dtype), leaf(512, 1152, dtype=dtype))
 
 
 def vq(dtype):
@@ -62,16 +63,19 @@ def vq(dtype):
 
 
 def attention(dtype):
-    inputs = [leaf(rows, 1152, dtype=dtype) for rows in (1024, 512, 512)]
+    inputs = [leaf(rows, 1152, dtype=dtype) for rows in (4096, 512, 512)]
     backward(lk.atlas_attention(*inputs, return_nearest=True)[0], *inputs)
     backward(lk.atlas_attention(*inputs, heads=8), *inputs)
+    with torch.no_grad():
+        lk.atlas_attention(inputs[0][:1], *inputs[1:], heads=8)
 
 
 def contrastive(dtype):
     anchors, bank = leaf(512, 3584, dtype=dtype), leaf(4096, 3584, dtype=dtype)
     indices = torch.zeros(512, 33, dtype=torch.int64)
     backward(lk.hard_negative_info_nce(anchors, bank, indices[:, 0], indices[:, 1:]), anchors, bank)
-    backward(lk.grouped_info_nce(anchors, indices[:, 0]), anchors)
+    features = leaf(2048, 1152, dtype=dtype)
+    backward(lk.grouped_info_nce(features, torch.zeros(2048, dtype=torch.int64)), features)
 
 
 def projection(dtype):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lasar_kernels.atlas.attention import Attended, AttentionGrads
-from lasar_kernels.atlas.triton import narrow_heads
+from lasar_kernels.atlas.triton import few_rows, narrow_heads
 from lasar_kernels.atlas.triton.lookup import find_nearest, prepare
 from lasar_kernels.atlas.triton.softmax import row_spans, softmax, softmax_gradient
 from lasar_kernels.triton_common.matmul import matmul
@@ -36,13 +36,14 @@ def attention_forward(
     query: Tensor, keys: Tensor, values: Tensor, heads: int, scale: float, want_nearest: bool, save: bool, out: Attended
 ) -> None:
     narrow = _is_narrow(query, heads, out.weights)
-    shared = want_nearest and heads == 1 and not narrow
+    few = len(query) <= few_rows.MOST and not save
+    shared = want_nearest and heads == 1 and not (narrow or few)
     if want_nearest:
         book = prepare(keys, query.dtype, accurate=shared, centred=not shared)
         if not shared:
             find_nearest(query, book, None, out.indices)
-    if narrow:
-        return narrow_heads.forward(query, keys, values, heads, scale, out)
+    if few or narrow:
+        return (few_rows if few else narrow_heads).forward(query, keys, values, heads, scale, out)
 
     for span in row_spans(len(query), heads * len(keys)):
         rows = query[span]

@@ -21,7 +21,6 @@ from lasar_kernels.triton_common.arithmetic import INF, dot, dot_split, load, sp
 from lasar_kernels.triton_common.device import Gpu, block_for, cdiv, current_gpu, tf32_allowed
 
 _WORD = tl.constexpr(32)  # Candidates are bits of 32-bit words.
-_REFINE = {"rows": 8, "num_warps": 1}
 
 
 class Codebook(NamedTuple):
@@ -102,14 +101,16 @@ def _screen_kernel(
     for start in range(0, D, BLOCK_D):
         d = start + tl.arange(0, BLOCK_D)
         inside = (d < D) | (D % BLOCK_D == 0)
-        # Negated, the rows reach the tensor cores from registers. When a tile in shared memory has a second reader,
-        # Triton 3.6 refills its buffer while an asynchronous product may still be reading it.
         rows = tl.load(row_pointers + d[None, :], inside[None, :], 0.0)
         if rows.dtype == tl.float32:
+            # Negated, which costs nothing beside the centring and sends the rows through registers.
             rows = (0.0 if centre is None else load(centre + d, inside)[None, :]) - rows
+            squares += rows * rows
         else:
-            rows = (rows.to(tl.int16, bitcast=True) ^ tl.full((), -0x8000, tl.int16)).to(rows.dtype, bitcast=True)
-        squares += widen(rows) * widen(rows)
+            # Loaded again: when a tile in shared memory has a second reader, Triton 3.6 refills its buffer while an
+            # asynchronous product may still be reading it.
+            again = tl.load(row_pointers + d[None, :], inside[None, :], 0.0, eviction_policy="evict_last")
+            squares += widen(again) * widen(again)
         high = tl.load(code_pointers + d[:, None], inside[:, None], 0.0)
         if PLANES == 1:
             products = dot(rows, high, products)
@@ -117,7 +118,8 @@ def _screen_kernel(
             products = dot_split(
                 rows, high, tl.load(code_pointers + K * D + d[:, None], inside[:, None], 0.0), products
             )
-    products = -products
+    if x.dtype.element_ty == tl.float32:
+        products = -products
     if scores is not None:
         tl.store(scores + r[:, None] * K + k[None, :], products, (r < R)[:, None] & (k < K)[None, :])
 
@@ -210,18 +212,25 @@ def prepare(codes: Tensor, dtype: torch.dtype, *, accurate: bool, centred: bool 
     return Codebook(codes, centre, codes[None] if planes is None else planes, terms)
 
 
-def _screen_tiles(planes: Tensor, gpu: Gpu) -> dict[str, int]:
+def _screen_tiles(R: int, planes: Tensor, gpu: Gpu) -> dict[str, int]:
     count, K, D = planes.shape
-    widest = (256 if gpu.is_hopper else 128) // count
-    block_k, block_d = block_for(K, widest, 32), block_for(D, 128 // planes.itemsize)
-    stages = 4 if gpu.is_hopper else 3
-    return {"BLOCK_R": 128, "BLOCK_K": block_k, "BLOCK_D": block_d, "num_warps": 8, "num_stages": stages}
+    depth = 128 // planes.itemsize
+    if cdiv(R, 128) * cdiv(K, 128) * 8 <= gpu.multiprocessors:  # Large tiles would leave most of the GPU idle.
+        rows, codes, depth, warps, stages = 16, 32, 4 * depth // count, 4, 3
+    elif not gpu.is_hopper:
+        rows, codes, warps, stages = 128, 128 // count, 8, 2
+    elif planes.itemsize == 4:
+        rows, codes, warps, stages = 64, 256 // count, 4, 3
+    else:
+        rows, codes, warps, stages = 128, 256 // count, 8, 3
+    blocks = {"BLOCK_R": rows, "BLOCK_K": block_for(K, codes, _WORD.value), "BLOCK_D": block_for(D, depth)}
+    return blocks | {"num_warps": warps, "num_stages": stages}
 
 
 def find_nearest(x: Tensor, book: Codebook, mask: Tensor | None, indices: Tensor, scores: Tensor | None = None) -> None:
     """Fill `indices` [R] and, if given, `scores` [R,K] with the products of the centred rows and codes."""
     R, (K, D) = len(x), book.codes.shape
-    tiles = _screen_tiles(book.planes, current_gpu())
+    tiles = _screen_tiles(R, book.planes, current_gpu())
     blocks = cdiv(K, tiles["BLOCK_K"])
     words = blocks * tiles["BLOCK_K"] // _WORD.value
     candidates = x.new_empty(R, words, dtype=torch.int32)
@@ -230,9 +239,9 @@ def find_nearest(x: Tensor, book: Codebook, mask: Tensor | None, indices: Tensor
         x, book.centre, book.planes, book.terms, candidates, bounds, scores, R, K, D, len(book.planes), **tiles
     )
     block_w = block_for(words, words * 2, 1)
-    block_r = max(1, min(_REFINE["rows"], 256 // block_w))
+    block_r = max(1, min(8, 256 // block_w))
     sizes = (R, D, blocks, tiles["BLOCK_K"], block_r, block_w, block_for(D, 256))
-    warps = block_for(cdiv(block_w, 512), 8, _REFINE["num_warps"])
+    warps = block_for(cdiv(block_w, 512), 8, 1)
     _refine_kernel[(cdiv(R, block_r),)](x, book.codes, mask, candidates, bounds, indices, *sizes, num_warps=warps)
 
 

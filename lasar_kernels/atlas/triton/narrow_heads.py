@@ -190,11 +190,14 @@ def _head(heads: int, width: int) -> tuple[tl.constexpr, ...]:
     return tuple(map(tl.constexpr, (heads, width, *widths)))
 
 
-def _tiles(gpu: Gpu) -> tuple[dict[str, int], ...]:
+@functools.cache
+def _tiles(gpu: Gpu, width: int) -> tuple[dict[str, int], ...]:
     """For the forward pass, the query's gradient and the atlas's."""
     names = ("BLOCK_R", "BLOCK_K", "num_warps", "num_stages")
-    if gpu.is_hopper:
-        tiles = ((128, 64, 8, 3), (128, 64, 8, 3), (32, 128, 8, 3))
+    if gpu.is_hopper and width > 160:  # Shared memory holds fewer of these.
+        tiles = ((128, 64, 8, 2), (64, 32, 4, 2), (32, 128, 8, 2))
+    elif gpu.is_hopper:
+        tiles = ((128, 128, 8, 2), (64, 64, 4, 2), (64, 128, 8, 3))
     else:
         tiles = ((128, 32, 8, 2), (64, 32, 4, 2), (16, 32, 4, 2))
     return tuple(dict(zip(names, tile, strict=True)) for tile in tiles)
@@ -202,7 +205,7 @@ def _tiles(gpu: Gpu) -> tuple[dict[str, int], ...]:
 
 def forward(query: Tensor, keys: Tensor, values: Tensor, heads: int, scale: float, out: Attended) -> None:
     R, (K, D) = len(query), keys.shape
-    tiles = _tiles(current_gpu())[0]
+    tiles = _tiles(current_gpu(), D // heads)[0]
     _forward_kernel[(cdiv(R, tiles["BLOCK_R"]) * heads,)](
         query, keys, values, out.output, out.log_partition, scale, R, K, _head(heads, D // heads), **tiles
     )
@@ -220,7 +223,7 @@ def backward(
 ) -> None:
     (R, heads), (K, D) = log_partition.shape, keys.shape
     gpu = current_gpu()
-    _, query_tiles, atlas_tiles = _tiles(gpu)
+    _, query_tiles, atlas_tiles = _tiles(gpu, D // heads)
     inputs = (query, keys, values, log_partition, grad_output, torch.empty_like(log_partition))
     sizes = (scale, R, K, _head(heads, D // heads))
     _query_gradient_kernel[(cdiv(R, query_tiles["BLOCK_R"]) * heads,)](

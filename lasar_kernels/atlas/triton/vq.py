@@ -13,6 +13,14 @@ from lasar_kernels.triton_common.device import block_for, cdiv
 from lasar_kernels.triton_common.matmul import matmul
 from lasar_kernels.triton_common.segments import group_by
 
+_RUN = tl.constexpr(128)
+
+
+@triton.jit
+def _first_slot(bounds: tl.tensor, code: tl.tensor) -> tl.tensor:
+    """Rows sorted by code are cut at every change of code and every _RUN rows. Each piece has a slot, in order."""
+    return code + tl.load(bounds + code) // _RUN
+
 
 @triton.jit
 def _residual_kernel(
@@ -20,27 +28,50 @@ def _residual_kernel(
     codes: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
-    residuals: tl.tensor,
+    pieces: tl.tensor,
     errors: tl.tensor,
+    K: tl.constexpr,
     D: tl.constexpr,
+    SEARCH_STEPS: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Σ (x − e) and Σ (x − e)² over the rows that chose a code. A program owns BLOCK_D columns of one code."""
-    code = tl.program_id(0).to(tl.int64)
+    """Σ (x − e) and Σ (x − e)². A program owns BLOCK_D columns of one slot, however unevenly the codes are used."""
+    slot = tl.program_id(0).to(tl.int64)
+    code = tl.zeros((), tl.int64)
+    for step in tl.static_range(SEARCH_STEPS):
+        later = tl.minimum(code + (1 << (SEARCH_STEPS - 1 - step)), K - 1)
+        code = tl.where(_first_slot(bounds, later) <= slot, later, code)
+    begin = tl.maximum(tl.load(bounds + code), (slot - code) * _RUN)
+    end = tl.minimum(tl.load(bounds + code + 1), (slot - code + 1) * _RUN)
+
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     e = load(codes + code * D + d, d < D)
-    end = tl.load(bounds + code + 1)
     sums, squares = tl.zeros((BLOCK_R, BLOCK_D), tl.float32), tl.zeros((BLOCK_R, BLOCK_D), tl.float32)
-    for start in range(tl.load(bounds + code), end, BLOCK_R):
+    for start in range(begin, end, BLOCK_R):
         places = start + tl.arange(0, BLOCK_R)
         rows, inside = tl.load(order + places, places < end, 0), (places < end)[:, None] & (d < D)[None, :]
         gaps = tl.where(inside, load(x + rows[:, None] * D + d[None, :], inside) - e[None, :], 0.0)
         sums += gaps
         squares += gaps * gaps
-    if residuals is not None:
-        tl.store(residuals + code * D + d, tl.sum(sums, 0), d < D)
-    tl.store(errors + code * tl.num_programs(1) + tl.program_id(1), tl.sum(squares))
+    if pieces is not None:
+        tl.store(pieces + slot * D + d, tl.sum(sums, 0), d < D)
+    tl.store(errors + slot * tl.num_programs(1) + tl.program_id(1), tl.sum(squares))
+
+
+@triton.jit
+def _join_kernel(
+    pieces: tl.tensor, bounds: tl.tensor, residuals: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr
+) -> None:
+    """Add up each code's slots. A program owns BLOCK_D columns of one code."""
+    code = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    end = _first_slot(bounds, code + 1)
+    sums = tl.zeros((8, BLOCK_D), tl.float32)
+    for start in range(_first_slot(bounds, code), end, 8):
+        slots = start + tl.arange(0, 8)[:, None]
+        sums += load(pieces + slots * D + d, (slots < end) & (d < D))
+    tl.store(residuals + code * D + d, tl.sum(sums, 0, keep_dims=True), d < D)
 
 
 @triton.jit(do_not_specialize=["R"])
@@ -79,12 +110,15 @@ def vq_forward(x: Tensor, codes: Tensor, mask: Tensor | None, temperature: float
     find_nearest(x, book, mask, out.indices, scores)
     sums = summed_softmax(scores, book.terms[0], 2 / temperature, mask, probabilities)
     torch.sum(sums, 0, dtype=torch.float64, out=out.assignments)
+    del scores, sums
 
-    block = block_for(D, 128)
-    errors = scores.new_empty(K, cdiv(D, block))
-    _residual_kernel[errors.shape](
-        x, codes, *group_by(out.indices, K), out.residuals if save else None, errors, D, 32, block
-    )
+    order, bounds = group_by(out.indices, K)
+    slots, block = K + len(x) // _RUN.value, block_for(D, 128)
+    errors = out.errors.new_empty(slots, cdiv(D, block))
+    pieces = errors.new_empty(slots, D) if save else None
+    _residual_kernel[errors.shape](x, codes, order, bounds, pieces, errors, K, D, K.bit_length(), 8, block, num_warps=1)
+    if save:
+        _join_kernel[K, cdiv(D, block)](pieces, bounds, out.residuals, D, block, num_warps=1)
     out.errors.fill_(errors.sum())
 
 

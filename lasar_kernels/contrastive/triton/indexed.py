@@ -10,9 +10,6 @@ from lasar_kernels.triton_common.arithmetic import INF, load, softmax_step, stor
 from lasar_kernels.triton_common.device import block_for, cdiv
 from lasar_kernels.triton_common.segments import group_by
 
-_COSINE = {"BLOCK_C": 4, "columns": 256, "num_warps": 1}
-_GRADIENT = {"BLOCK_P": 4, "columns": 512, "num_warps": 2}
-
 
 @triton.jit
 def _in_bank(rows: tl.tensor, M: tl.tensor) -> tl.tensor:
@@ -118,10 +115,10 @@ def _gradient_kernel(
     """A row's gradient, summed over its pairs. A program owns BLOCK_D columns of one row.
 
     The row is an anchor, whose pairs are consecutive, or a row of the bank, whose pairs `order` and `bounds` list.
+    All rows take a block of columns in turn, so that the L2 holds the part of the other side that they share.
     """
-    blocks: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    d = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     if order is None:
         begin, end = row * C, row * C + C
     else:
@@ -152,20 +149,8 @@ def indexed_forward(
     anchors: Tensor, bank: Tensor, temperature: Tensor, others: Tensor | None, candidates: Tensor, out: IndexedLosses
 ) -> None:
     (A, C), (M, D) = candidates.shape, bank.shape
-    _cosine_kernel[(A * cdiv(C, _COSINE["BLOCK_C"]),)](
-        anchors,
-        bank,
-        candidates,
-        out.cosines,
-        out.anchor_scales,
-        out.candidate_scales,
-        M,
-        C,
-        D,
-        _COSINE["BLOCK_C"],
-        block_for(D, _COSINE["columns"]),
-        num_warps=_COSINE["num_warps"],
-    )
+    results = (out.cosines, out.anchor_scales, out.candidate_scales)
+    _cosine_kernel[(A * cdiv(C, 4),)](anchors, bank, candidates, *results, M, C, D, 4, block_for(D, 512), num_warps=2)
     _loss_kernel[(A,)](out.cosines, candidates, temperature, others, out.losses, out.slopes, M, C, 64, num_warps=1)
 
 
@@ -183,23 +168,11 @@ def indexed_backward(
 ) -> None:
     C, (M, D) = candidates.shape[1], bank.shape
     pairs = (candidates, grad_cosines, cosines, anchor_scales, candidate_scales)
-    block = block_for(D, _GRADIENT["columns"])
+    block = block_for(D, 1024 // bank.itemsize)
 
     def sum_pairs(own: Tensor, other: Tensor, order: Tensor | None, bounds: Tensor | None, grads: Tensor) -> None:
-        _gradient_kernel[(len(own) * cdiv(D, block),)](
-            own,
-            other,
-            *pairs,
-            order,
-            bounds,
-            grads,
-            M,
-            C,
-            D,
-            _GRADIENT["BLOCK_P"],
-            block,
-            num_warps=_GRADIENT["num_warps"],
-        )
+        sizes = (M, C, D, bank.itemsize // 2, block)
+        _gradient_kernel[len(own), cdiv(D, block)](own, other, *pairs, order, bounds, grads, *sizes, num_warps=1)
 
     if want_anchors:
         sum_pairs(anchors, bank, None, None, out.anchors)

@@ -13,10 +13,9 @@ from lasar_kernels.pooling.triton.tiles import (
     UNSPECIALISED,
     add_tile,
     frame_splits,
+    hold_vectors,
     kept_tokens,
     load_tile,
-    load_vectors,
-    prefetch_tile,
     score_tile,
     store_sums,
     tiling,
@@ -26,10 +25,6 @@ from lasar_kernels.pooling.triton.tiles import (
 from lasar_kernels.pooling.triton.wide import score_wide_tokens
 from lasar_kernels.triton_common.arithmetic import INF, dot, dot_unrounded, finite_or_zero, load, store
 from lasar_kernels.triton_common.device import block_for, cdiv, current_gpu
-
-_WRITE = {"BLOCK_N": 32, "num_warps": 4}
-_WRITE_COLUMNS = 128
-_PROGRAMS_PER_SM = 2
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -65,7 +60,9 @@ def _score_gradient_kernel(
     heads = group * HEADS + tl.arange(0, HEADS)
     first = 0 if wide_products is None else tl.program_id(2) * (SHAPE[0] * SHAPE[1] * SHAPE[2])
     sums, ones = zero_sums(SHAPE), tl.full((HEADS,), 1.0, tl.float32)
-    for index in range(tl.program_id(0), items, tl.num_programs(0)):
+    # In float32 no registers are left for values hoisted out of the loops.
+    crowded: tl.constexpr = tokens.dtype.element_ty == tl.float32
+    for index in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=crowded):
         item = tl.cast(index, tl.int64)
         frame, start = item // splits, (item % splits).to(tl.int32) * run
         end = tl.minimum(start + run, N)
@@ -73,26 +70,26 @@ def _score_gradient_kernel(
         log_weight = finite_or_zero(load(log_weights + frame * H + heads, heads < H))
         baseline = load(baselines + frame * H + heads, heads < H)
         if wide_products is None:
-            vectors = load_vectors(carried + frame * H * D, heads, H, D, tokens.dtype.element_ty, SHAPE)
-        for tile_start in tl.range(start, end, TOKENS, num_stages=STAGES):
+            held = hold_vectors(carried + frame * H * D, heads, H, D, tokens.dtype.element_ty, SHAPE)
+        for tile_start in tl.range(start, end, TOKENS, num_stages=STAGES, disable_licm=crowded):
             n = tile_start + tl.arange(0, TOKENS)
             kept = kept_tokens(mask, frame, n, end, N)
             rows = origin + n.to(tl.int64) * token_stride * ALIGN
             tile = load_tile(rows, kept, D, first, SHAPE)
-            prefetch_tile(rows + token_stride * ALIGN * TOKENS, n + TOKENS < end, D, first, SHAPE)
             cells, inside = (frame * H + heads[None, :]) * N + n[:, None], kept[:, None] & (heads < H)[None, :]
-            weights = tl.exp(tl.load(scores + cells, inside, -INF) - log_weight[None, :])
             products = (
-                score_tile(tile, vectors, SHAPE) if wide_products is None else load(wide_products + cells, inside)
+                score_tile(tile, held, rows, kept, carried + frame * H * D, heads, H, D, SHAPE)
+                if wide_products is None
+                else load(wide_products + cells, inside)
             )
+            weights = tl.exp(tl.load(scores + cells, inside, -INF) - log_weight[None, :])
             slopes = tl.where(inside, weights * (products - baseline[None, :]), 0.0)
-            sums = add_tile(sums, ones, slopes, tile, rows, kept, D, first, SHAPE)
             if coefficients is not None:
-                slots = ((frame * tl.num_programs(1) + group) * N + n[:, None]) * (2 * HEADS) + tl.arange(0, HEADS)[
-                    None, :
-                ]
+                first_slots = ((frame * tl.num_programs(1) + group) * N + n) * (2 * HEADS)
+                slots = first_slots[:, None] + tl.arange(0, HEADS)[None, :]
                 tl.store(coefficients + slots, weights, (n < end)[:, None] & (first == 0))
                 tl.store(coefficients + slots + HEADS, slopes, (n < end)[:, None] & (first == 0))
+            sums = add_tile(sums, ones, slopes, tile, rows, kept, D, first, SHAPE)
 
     store_sums(query_sums + tl.program_id(0).to(tl.int64) * H * D, sums, ones, heads, first, H, D, SHAPE)
 
@@ -167,9 +164,9 @@ def pool_backward(
         out.baseline.copy_(baselines[:, 0])
 
     gpu = current_gpu()
-    slabs, options = tiling(D, tokens.dtype, gpu)
+    slabs, options = tiling(D, tokens.itemsize)
     groups = cdiv(H, HEADS.value)
-    programs = cdiv(_PROGRAMS_PER_SM * gpu.multiprocessors * 4, groups * slabs * options["num_warps"])
+    programs = cdiv(8 * gpu.multiprocessors, groups * slabs * options["num_warps"])
     splits, run = frame_splits(B * T, N, programs)
     items = B * T * splits
     query_sums = pooled.new_empty(min(items, programs), H, D)
@@ -180,7 +177,7 @@ def pool_backward(
     )
     torch.sum(query_sums, 0, out=out.queries)
     if want_tokens:
-        block = block_for(D, _WRITE_COLUMNS)
+        block = block_for(D, 128)
         _token_gradient_kernel[(B * T * cdiv(D, block),)](
-            coefficients, carried, queries, mask, out.tokens, N, H, D, block, **_WRITE
+            coefficients, carried, queries, mask, out.tokens, N, H, D, block, BLOCK_N=32
         )

@@ -13,10 +13,9 @@ from lasar_kernels.pooling.triton.tiles import (
     UNSPECIALISED,
     add_tile,
     frame_splits,
+    hold_vectors,
     kept_tokens,
     load_tile,
-    load_vectors,
-    prefetch_tile,
     score_tile,
     store_sums,
     tiling,
@@ -62,7 +61,7 @@ def _mean_kernel(
     end = tl.minimum(start + run, N)
     tokens += (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
     if wide_scores is None:
-        vectors = load_vectors(queries, heads, H, D, tokens.dtype.element_ty, SHAPE)
+        held = hold_vectors(queries, heads, H, D, tokens.dtype.element_ty, SHAPE)
 
     sums = zero_sums(SHAPE)
     peak = tl.full((HEADS,), -INF, tl.float32)
@@ -72,9 +71,12 @@ def _mean_kernel(
         kept = kept_tokens(mask, frame, n, end, N)
         rows = tokens + n.to(tl.int64) * token_stride * ALIGN
         tile = load_tile(rows, kept, D, first, SHAPE)
-        prefetch_tile(rows + token_stride * ALIGN * TOKENS, n + TOKENS < end, D, first, SHAPE)
         cells, inside = (frame * H + heads[None, :]) * N + n[:, None], (n < end)[:, None] & (heads < H)[None, :]
-        scores = score_tile(tile, vectors, SHAPE) if wide_scores is None else load(wide_scores + cells, inside)
+        scores = (
+            score_tile(tile, held, rows, kept, queries, heads, H, D, SHAPE)
+            if wide_scores is None
+            else load(wide_scores + cells, inside)
+        )
         scores = tl.where(kept[:, None], scores, -INF)
         weights, fade, peak, total = softmax_step(scores, peak, total, 0)
         if saved_scores is None:
@@ -99,7 +101,7 @@ def pool_forward(
 ) -> None:
     (B, T, N, D), H = tokens.shape, len(queries)
     gpu = current_gpu()
-    slabs, options = tiling(D, tokens.dtype, gpu)
+    slabs, options = tiling(D, tokens.itemsize)
     groups = cdiv(H, HEADS.value)
     splits, run = frame_splits(B * T * groups * slabs, N, 2 * gpu.multiprocessors)
     means = out.unrounded if out.unrounded.numel() else out.pooled

@@ -1,26 +1,28 @@
-"""How both passes hold a tile of tokens on chip while they score it and then sum it.
+"""How both passes score a tile of tokens and then sum it, with one read from memory.
 
 Eight heads fill a single tensor-core instruction, so the warps of a program share out the width instead. A tile is a
-tuple of pieces [warps, TOKENS, columns], and each warp multiplies its own columns; SHAPE is (pieces, warps, columns).
-Tokens too wide for that are cut into slabs, and scored in a pass of their own.
+tuple of pieces [warps, columns, TOKENS], and each warp multiplies its own columns; SHAPE is (pieces, warps, columns).
+A half tile stays in shared memory for both products. A float32 tile is too large for that: it streams past for the
+scores, and comes from the cache again for the sums. Tokens wider than `_WIDEST` are cut into slabs, and scored in a
+pass of their own.
 """
 
 import functools
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.triton_common.arithmetic import dot_unrounded, store, widen
-from lasar_kernels.triton_common.device import INTERPRETED, Gpu, alignment, block_for, cdiv
+from lasar_kernels.triton_common.arithmetic import dot, dot_unrounded, load, split, store, widen
+from lasar_kernels.triton_common.device import alignment, block_for, cdiv
 
 HEADS = tl.constexpr(8)  # of one program
 TOKENS = tl.constexpr(16)
 UNSPECIALISED = ["T", "batch_stride", "frame_stride", "token_stride", "splits", "run", "items"]
-_CAN_PREFETCH = tl.constexpr(not INTERPRETED)
-_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
+_WIDEST = 1280  # The sums of more columns would not fit in registers.
+_SLAB = 512
+_COLUMNS = 32
 
 
 class Tiling(NamedTuple):
@@ -29,13 +31,13 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def tiling(width: int, dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    warps, columns = block_for(cdiv(width, 64), 8, 1), 16
-    pieces = cdiv(width, warps * columns)
-    slabs = 1 if pieces <= 9 else cdiv(pieces, 4)  # More pieces would not fit in registers.
-    shape = tuple(map(tl.constexpr, (cdiv(pieces, slabs), warps, columns)))
-    stages = 1 if dtype == torch.float32 else 3 if gpu.shared_memory > 128 * 1024 else 2
-    return Tiling(slabs, {"SHAPE": shape, "STAGES": stages, "num_warps": warps})
+def tiling(width: int, itemsize: int) -> Tiling:
+    """Four warps at most, so that two programs share a multiprocessor and one loads while the other waits."""
+    warps = block_for(cdiv(width, 2 * _COLUMNS), 4, 1)
+    slabs = 1 if width <= _WIDEST else cdiv(width, _SLAB)
+    shape = (cdiv(width, slabs * warps * _COLUMNS), warps, _COLUMNS)
+    stages = 3 if slabs > 1 else 1 if itemsize == 4 else 2
+    return Tiling(slabs, {"SHAPE": tuple(map(tl.constexpr, shape)), "STAGES": stages, "num_warps": warps})
 
 
 def frame_splits(frames: int, tokens: int, programs: int) -> tuple[int, int]:
@@ -68,58 +70,67 @@ def _columns(first: tl.tensor, piece: tl.constexpr, SHAPE: tl.tuple) -> tl.tenso
 
 
 @triton.jit
-def _piece(rows: tl.tensor, kept: tl.tensor, columns: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    """Pointers and mask."""
-    return rows[None, :, None] + columns[:, None, :], kept[None, :, None] & (columns < D)[:, None, :]
+def _load_piece(
+    rows: tl.tensor, kept: tl.tensor, D: tl.constexpr, first: tl.tensor, piece: tl.constexpr, SHAPE: tl.tuple
+) -> tl.tensor:
+    # The pieces share one set of pointers, at constant offsets that take no registers.
+    pointers = rows[None, None, :] + _columns(first, 0, SHAPE)[:, :, None]
+    inside = kept[None, None, :] & (_columns(first, piece, SHAPE) < D)[:, :, None]
+    return tl.load(pointers + piece * SHAPE[1] * SHAPE[2], inside, 0.0)
 
 
 @triton.jit
 def load_tile(rows: tl.tensor, kept: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> tl.tuple:
-    """The tokens at `rows` [TOKENS], from column `first` on, with zeros for those not kept."""
+    """The tokens at `rows` [TOKENS], from column `first` on, with zeros for those not kept.
+
+    Nothing of a wide float32 tile, which `add_tile` loads as it goes, one piece ahead.
+    """
     tile = ()
-    for piece in tl.static_range(SHAPE[0]):
-        pointers, inside = _piece(rows, kept, _columns(first, piece, SHAPE), D)
-        tile += (tl.load(pointers, inside, 0.0),)
+    streamed: tl.constexpr = rows.dtype.element_ty == tl.float32 and SHAPE[0] > 4
+    for piece in tl.static_range(0 if streamed else SHAPE[0]):
+        tile += (_load_piece(rows, kept, D, first, piece, SHAPE),)
     return tile
 
 
 @triton.jit
-def prefetch_tile(rows: tl.tensor, wanted: tl.tensor, D: tl.constexpr, first: tl.tensor, SHAPE: tl.tuple) -> None:
-    """Ask the L2 for a float32 tile, a line at a time. Triton pipelines half tiles, but has no room for these."""
-    if _CAN_PREFETCH and rows.dtype.element_ty == tl.float32:
-        slab: tl.constexpr = SHAPE[0] * SHAPE[1] * SHAPE[2]
-        for start in tl.static_range(0, slab, 2 * SHAPE[1] * 32):
-            columns = (tl.arange(0, 2 * SHAPE[1]) * 32 + start)[None, :]
-            inside = wanted[:, None] & (columns + first < D) & (columns < slab)
-            operands = [rows[:, None] + columns + first, inside.to(tl.int32)]
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def load_factors(pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """What tokens of `dtype` are multiplied by: in that dtype if they already are, else in float32."""
-    factors = tl.load(pointers, inside, 0.0)
-    return factors if factors.dtype == dtype else widen(factors)
-
-
-@triton.jit
-def load_vectors(
+def hold_vectors(
     vectors: tl.tensor, heads: tl.tensor, H: tl.constexpr, D: tl.constexpr, dtype: tl.constexpr, SHAPE: tl.tuple
 ) -> tl.tuple:
-    """One vector of [H,D] for each head, as pieces [warps, columns, HEADS]."""
+    """For half tokens, each head's vector of [H,D] as pieces [warps, HEADS, columns], in one or two terms."""
     pieces = ()
-    for piece in tl.static_range(SHAPE[0]):
-        columns, rows = _columns(0, piece, SHAPE)[:, :, None], heads[None, None, :]
-        pieces += (load_factors(vectors + rows * D + columns, (rows < H) & (columns < D), dtype),)
+    for piece in tl.static_range(0 if dtype == tl.float32 else SHAPE[0]):
+        columns, rows = _columns(0, piece, SHAPE)[:, None, :], heads[None, :, None]
+        factors = tl.load(vectors + rows * D + columns, (rows < H) & (columns < D), 0.0)
+        pieces += ((factors,) if factors.dtype == dtype else split(widen(factors), dtype),)
     return pieces
 
 
 @triton.jit
-def score_tile(tile: tl.tuple, vectors: tl.tuple, SHAPE: tl.tuple) -> tl.tensor:
-    """token · vector, [TOKENS, HEADS]."""
-    scores = tl.zeros((SHAPE[1], TOKENS, HEADS), tl.float32)
-    for piece in tl.static_range(SHAPE[0]):
-        scores = dot_unrounded(tile[piece], vectors[piece], scores)
+def score_tile(
+    tile: tl.tuple,
+    held: tl.tuple,
+    rows: tl.tensor,
+    kept: tl.tensor,
+    vectors: tl.tensor,
+    heads: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    SHAPE: tl.tuple,
+) -> tl.tensor:
+    """token · vector, [TOKENS, HEADS]: from `tile` and `held` in half precision, and from memory in float32."""
+    if rows.dtype.element_ty == tl.float32:
+        scores = tl.zeros((SHAPE[1], TOKENS, HEADS), tl.float32)
+        for start in tl.range(0, D, SHAPE[1] * SHAPE[2], num_stages=3):
+            columns = _columns(start, 0, SHAPE)
+            x = load(rows[None, :, None] + columns[:, None, :], kept[None, :, None] & (columns < D)[:, None, :])
+            inside = (heads < H)[None, None, :] & (columns < D)[:, :, None]
+            scores = dot_unrounded(x, load(vectors + heads[None, None, :] * D + columns[:, :, None], inside), scores)
+    else:
+        flipped = tl.zeros((SHAPE[1], HEADS, TOKENS), tl.float32)
+        for piece in tl.static_range(SHAPE[0]):
+            for term in tl.static_range(len(held[piece])):
+                flipped = dot(held[piece][term], tile[piece], flipped)
+        scores = tl.permute(flipped, 0, 2, 1)
     return tl.sum(scores, 0)
 
 
@@ -127,7 +138,7 @@ def score_tile(tile: tl.tuple, vectors: tl.tuple, SHAPE: tl.tuple) -> tl.tensor:
 def zero_sums(SHAPE: tl.tuple) -> tl.tuple:
     sums = ()
     for _ in tl.static_range(SHAPE[0]):
-        sums += (tl.zeros((SHAPE[1], HEADS, SHAPE[2]), tl.float32),)
+        sums += (tl.zeros((SHAPE[1], SHAPE[2], HEADS), tl.float32),)
     return sums
 
 
@@ -144,14 +155,12 @@ def add_tile(
     SHAPE: tl.tuple,
 ) -> tl.tuple:
     """fade · sums + Σ weight · token, for `weights` [TOKENS, HEADS]."""
-    shared = tl.broadcast_to(tl.trans(weights)[None, :, :], (SHAPE[1], HEADS, TOKENS))
+    shared = tl.broadcast_to(weights[None, :, :], (SHAPE[1], TOKENS, HEADS))
     updated = ()
     for piece in tl.static_range(SHAPE[0]):
-        x = tile[piece]
-        if x.dtype == tl.float32:  # Reading it again from the L1 is cheaper than spilling it.
-            pointers, inside = _piece(rows, kept, _columns(first, piece, SHAPE), D)
-            x = tl.load(pointers, inside, 0.0, eviction_policy="evict_first")
-        updated += (dot_unrounded(shared, x, sums[piece] * fade[None, :, None]),)
+        for ahead in tl.static_range(len(tile), min(piece + 2, SHAPE[0])):
+            tile += (_load_piece(rows, kept, D, first, ahead, SHAPE),)
+        updated += (dot_unrounded(tile[piece], shared, sums[piece] * fade[None, None, :]),)
     return updated
 
 
@@ -169,4 +178,5 @@ def store_sums(
     """Write each head's sum, times its factor, into [H,D]."""
     for piece in tl.static_range(SHAPE[0]):
         columns, rows = _columns(first, piece, SHAPE)[:, None, :], heads[None, :, None]
-        store(vectors + rows * D + columns, sums[piece] * factors[None, :, None], (rows < H) & (columns < D))
+        scaled = tl.permute(sums[piece], 0, 2, 1) * factors[None, :, None]
+        store(vectors + rows * D + columns, scaled, (rows < H) & (columns < D))

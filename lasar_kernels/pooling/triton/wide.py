@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lasar_kernels.pooling.triton.tiles import HEADS, UNSPECIALISED, load_factors, token_layout
-from lasar_kernels.triton_common.arithmetic import dot_unrounded
+from lasar_kernels.pooling.triton.tiles import HEADS, UNSPECIALISED, token_layout
+from lasar_kernels.triton_common.arithmetic import dot_unrounded, widen
 from lasar_kernels.triton_common.device import block_for, cdiv
 
 
@@ -40,7 +40,8 @@ def _score_kernel(
         d = start + tl.arange(0, BLOCK_D)
         x = tl.load(rows[:, None] + d[None, :], (n < N)[:, None] & (d < D)[None, :], 0.0)
         inside = (heads < H)[None, :] & (d < D)[:, None]
-        total = dot_unrounded(x, load_factors(vectors + heads[None, :] * D + d[:, None], inside, x.dtype), total)
+        vector = tl.load(vectors + heads[None, :] * D + d[:, None], inside, 0.0)
+        total = dot_unrounded(x, vector if vector.dtype == x.dtype else widen(vector), total)
     tl.store(scores + (frame * H + heads[None, :]) * N + n[:, None], total, (n < N)[:, None] & (heads < H)[None, :])
 
 

@@ -1,5 +1,8 @@
 // The gradient of pooling in one pass over the tokens. For a wave of frames, the recurrence first runs backwards to
 // give each frame its G and C. Then its tokens need nothing from other frames.
+//
+// The ds of frame t sum to E_t − E_{t−1}, with E_t = a_{t+1} (G_{t+1}·pooled_t − C_{t+1}). Rounding adds a little,
+// which dq = Σ ds·x would multiply by any offset that the tokens share, so that excess times pooled_t is taken off dq.
 #include "pool.h"
 
 namespace lasar::LASAR_ISA {
@@ -9,6 +12,18 @@ namespace {
 [[maybe_unused]] void pair_up(const float* low, const float* high, float* pairs, Index size) {
   for (Index i = 0; i < size; i += kLanes)
     write(pairs + i, widen(to_bfloat16(load(low + i))) | widen(to_bfloat16(load(high + i))) << 16);
+}
+
+// Only in float32 does the excess show above the rounding of the inputs.
+template <class Token>
+constexpr bool kRemovesExcess = std::is_same_v<Token, float>;
+
+// Whether a frame's own tokens hold all of its weight, up to rounding.
+bool has_no_past(const float* scores, Index count, double log_weight) {
+  const float high = log_weight, low = log_weight - high;
+  return sum_over(count, [&](Floats sum, Index j, auto lanes) LASAR_LAMBDA {
+           return sum + only(lanes, exp(load(scores + j, lanes) - high - low));
+         }) > 1 - 1e-6f;
 }
 
 // One thread's work on pieces of frames, and its part of the queries' gradient.
@@ -28,6 +43,7 @@ class PieceDifferentiator {
         recent_(episodes.H, episodes.D),
         pairs_(kPaired && grad_tokens ? episodes.H : 0, episodes.D),
         directions_(2 * episodes.H),
+        slope_sums_(episodes.H, 0),
         total_(episodes.H * episodes.D, 0) {}
 
   // `carried` is the frame's G [H,D] and `baselines` its C [H].
@@ -56,6 +72,9 @@ class PieceDifferentiator {
 
       compare_rows<Dot, float>(carried, chunk_.rows.data(), count, slopes, ahead);
       for (Index h = 0; h < H; ++h) weigh(f * H + h, baselines[h], factors.row(h), slopes.row(h));
+      for (Index h = 0; h < H && kRemovesExcess<Token>; ++h)
+        slope_sums_[h] += sum_over(count, [row = slopes.row(h)](Floats sum, Index j, auto lanes)
+                                              LASAR_LAMBDA { return sum + load(row + j, lanes); });
       combine_rows(slopes, chunk_.rows.data(), D, Into(recent_, recent_chunks_ > 0), ahead);
       if (++recent_chunks_ == kChunksPerFlush) flush();
       if (!grad_frame) return;
@@ -68,6 +87,18 @@ class PieceDifferentiator {
       ahead = chunk_.prefetcher(next, D, combine_steps(count, weights.columns, D));
       combine_rows(weights, directions_.data(), D, finish, ahead);
     });
+  }
+
+  // Follows `run`. `exact_sums` [H] is what the frame's ds sum to, or NaN if unknown; its first piece answers for it.
+  void remove_excess(const float* pooled, const float* exact_sums, bool first_piece) {
+    const Index D = episodes_.D;
+    for (Index h = 0; h < episodes_.H; ++h) {
+      const float excess = std::isnan(exact_sums[h]) ? 0 : slope_sums_[h] - (first_piece ? exact_sums[h] : 0);
+      slope_sums_[h] = 0;
+      for_vectors(D, [=, into = Into(recent_, recent_chunks_ > 0)](Index d, auto lanes)
+                         LASAR_LAMBDA { into(h, d, -excess * load(pooled + h * D + d, lanes), lanes); });
+    }
+    if (++recent_chunks_ == kChunksPerFlush) flush();
   }
 
   const double* grad_queries() {
@@ -116,7 +147,7 @@ class PieceDifferentiator {
   ScratchMatrix factors_, recent_;  // w above ds; the latest chunks' part of dq
   ScratchMatrix pairs_;             // G and the queries as `Bfloat16Pair`s
   Scratch<const std::conditional_t<kPaired, Bfloat16Pair, float>*> directions_;  // their rows, which the factors weigh
-  Scratch<double> total_;
+  Scratch<double> slope_sums_, total_;
   int recent_chunks_ = 0;
 };
 
@@ -134,13 +165,17 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
   const ScratchMatrix float_queries = float_copy(queries);
   const Scratch<float> zeros(D, 0);
 
+  const auto kept_by_next = [&](Index at) {
+    return log_weights[at] == -kInfinity ? 0 : std::exp(log_weights[at] + log_decay - log_weights[at + H]);
+  };
+
   // Takes head `h` of episode `b` back to frame `t`, which has row t mod `wave_frames` of each head.
   const auto recur = [&](Index b, Index t, Index h, const Matrix& carried, float* baselines, double& baseline) {
     const Index wave_frames = carried.rows / H, at = (b * T + t) * H + h, row = t % wave_frames * H + h;
     const float* later = carried.row((t + 1) % wave_frames * H + h);
     double kept = 1;
     if (t + 1 < T) {
-      kept = log_weights[at] == -kInfinity ? 0 : std::exp(log_weights[at] + log_decay - log_weights[at + H]);
+      kept = kept_by_next(at);
     } else {
       later = last_carried ? last_carried + (b * H + h) * D : zeros;
       baseline = last_baseline ? last_baseline[b * H + h] : 0;
@@ -158,22 +193,38 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
     baselines[row] = baseline;
   };
 
+  // E_t − E_{t−1}, from frame `t`'s G and C. `outflow` brings E_t from the frame after, and takes E_{t−1} along.
+  const auto exact_sum = [&](Index b, Index t, Index h, const float* carried, float baseline,
+                             double& outflow) -> float {
+    const Index at = (b * T + t) * H + h;
+    if (t + 1 == T)
+      outflow = last_carried ? dot(last_carried + (b * H + h) * D, pooled + at * D, D) - last_baseline[b * H + h] : 0;
+    const double own = outflow;
+    // The pooled tokens of a resumed state are not at hand.
+    if (t == 0) return has_no_past(scores + at * episodes.N, episodes.N, log_weights[at]) ? own : NAN;
+    outflow = kept_by_next(at - H) * (dot(carried, pooled + (at - H) * D, D) - baseline);
+    return own - outflow;
+  };
+
   with_type(tokens.dtype, [&]<class Token>() {
     // Work is dealt out in advance, so that the queries' gradient is summed in the same order on every run.
     std::vector<std::optional<PieceDifferentiator<Token>>> workers(threads);
     const auto run_episodes = [&](Span own_episodes, Index first_worker, int team) {
       const Index wave_frames = episodes.wave_frames(team);
       const ScratchMatrix carried(wave_frames * H, D);
-      const Scratch<float> baselines(wave_frames * H);
+      const Scratch<float> baselines(wave_frames * H), exact_sums(wave_frames * H);
       constexpr Index kApart = kCacheLine / sizeof(double);
-      const Scratch<double> running_baselines(H * kApart);
+      const Scratch<double> running_baselines(H * kApart), outflows(H * kApart);
       for (Index b = own_episodes.end() - 1; b >= own_episodes.start; --b) {
         for (Index first = (T - 1) / wave_frames * wave_frames; first >= 0; first -= wave_frames) {
           const Span wave = span_at(first, wave_frames, T);
           parallel_spans(H, 16 * wave.size * (D + 64), team, [&](Span heads) {
             for (Index t = wave.end() - 1; t >= wave.start; --t)
-              for (Index h = heads.start; h < heads.end(); ++h)
+              for (Index h = heads.start; h < heads.end(); ++h) {
                 recur(b, t, h, carried, baselines, running_baselines[h * kApart]);
+                if (const Index row = (t - first) * H + h; kRemovesExcess<Token>)
+                  exact_sums[row] = exact_sum(b, t, h, carried.row(row), baselines[row], outflows[h * kApart]);
+              }
           });
           const Index pieces = episodes.pieces_per_frame(wave.size, team);
           parallel_for(team, team, [&](Index member) {
@@ -182,9 +233,11 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
               worker.emplace(episodes, float_queries, scores, log_weights, static_cast<Token*>(grad_tokens.data));
             const Span own = share(wave.size * pieces, member, team);
             for (Index slot = own.end() - 1; slot >= own.start; --slot) {
-              const Index t = slot / pieces;
-              worker->run(b * T + first + t, share(episodes.N, slot % pieces, pieces), carried.slice_rows({t * H, H}),
+              const Index t = slot / pieces, f = b * T + first + t;
+              worker->run(f, share(episodes.N, slot % pieces, pieces), carried.slice_rows({t * H, H}),
                           baselines + t * H);
+              if (kRemovesExcess<Token>)
+                worker->remove_excess(pooled + f * H * D, exact_sums + t * H, slot % pieces == 0);
             }
           });
         }

@@ -70,6 +70,15 @@ def test_pooling(B, T, N, D, H, dtype):
     check(two_calls, (torch.randn(B, 2 * T, N, D) + 3).to(dtype), (torch.randn(H, D) * D**-0.5).to(dtype))
 
 
+@pytest.mark.parametrize(("offset", "spread"), [(30, 1), (1, 0.05)])
+@pytest.mark.parametrize(("B", "T", "N", "D"), [(2, 37, 11, 77), (1, 2, 197, 700)])
+def test_pooling_tokens_that_share_an_offset(B, T, N, D, offset, spread):
+    mask = torch.rand(B, T, N) < 0.4
+    mask[0, : T // 7] = False
+    tokens = offset * torch.randn(D) + spread * torch.randn(B, T, N, D)
+    check(lambda *inputs: lk.episodic_pool(*inputs, mask=mask)[:1], tokens, torch.randn(3, D) * D**-0.5)
+
+
 ATLAS_SIZES = pytest.mark.parametrize(
     ("R", "K", "D"),
     [

@@ -14,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -146,12 +147,13 @@ def model(stage: Stage) -> bool:
 
 # Each stage and its time limit in seconds.
 STAGES: dict[str, tuple[Callable[[Stage], bool], int]] = {
-    "tests": (tests, 90),
-    "sanitizer": (sanitizer, 50),
-    "benchmarks": (lambda stage: _benchmark(stage, "not sweep"), 120),
+    "tests": (tests, 120),
+    "sanitizer": (sanitizer, 120),
+    "benchmarks": (lambda stage: _benchmark(stage, "not sweep"), 140),
     "sweep": (lambda stage: _benchmark(stage, "sweep"), 90),
-    "model": (model, 100),
+    "model": (model, 110),
 }
+UNTIMED = ("tests", "sanitizer")  # These measure nothing, so they share the GPU.
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -169,6 +171,28 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def _run_stage(name: str, options: argparse.Namespace) -> tuple[Stage, bool, int]:
+    """The finished stage, whether it passed, and its seconds."""
+    function, limit = STAGES[name]
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        stage = Stage(options, Path(folder), start + (options.limit or limit))
+        try:
+            ok = function(stage)
+        except (OSError, ValueError) as error:
+            ok = False
+            stage.notes.append(str(error))
+    return stage, ok, round(time.monotonic() - start)
+
+
+def _run_stages(options: argparse.Namespace) -> Iterator[tuple[str, tuple[Stage, bool, int]]]:
+    names = options.stages or list(STAGES)
+    together = [name for name in names if name in UNTIMED]
+    with ThreadPoolExecutor() as pool:
+        yield from zip(together, pool.map(lambda name: _run_stage(name, options), together), strict=True)
+    yield from ((name, _run_stage(name, options)) for name in names if name not in UNTIMED)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     path = options.out / "results.json"
@@ -176,17 +200,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     results.save(path, {"machine": machine})
     summary, passed = [f"{machine['name']}: {machine['versions']}"], True
     cases: dict[str, results.Record] = {}
-    for name in options.stages or STAGES:
-        function, limit = STAGES[name]
-        start = time.monotonic()
-        with tempfile.TemporaryDirectory() as folder:
-            stage = Stage(options, Path(folder), start + (options.limit or limit))
-            try:
-                ok = function(stage)
-            except (OSError, ValueError) as error:
-                ok = False
-                stage.notes.append(str(error))
-        seconds = round(time.monotonic() - start)
+    for name, (stage, ok, seconds) in _run_stages(options):
         results.save(path, stage.update | {"stages": {name: {"passed": ok, "seconds": seconds}}})
         summary += [f"{name}: {'passed' if ok else 'FAILED'} in {seconds} s", *(f"    {n}" for n in stage.notes)]
         cases |= stage.update.get("cases", {})

@@ -6,13 +6,14 @@ Needs Transformers and scikit-image, and downloads google/siglip-base-patch16-22
 import skimage.data
 import torch
 from torch.utils.benchmark import Timer
-from transformers import AutoImageProcessor, SiglipVisionModel
+from transformers import AutoImageProcessor, SiglipVisionModel, logging
 
 import lasar_kernels as lk
 
 NAME = "google/siglip-base-patch16-224"
 
 torch.set_grad_enabled(False)
+logging.set_verbosity_error()  # Loading one tower lists all the weights of the other.
 pixels = AutoImageProcessor.from_pretrained(NAME)(skimage.data.astronaut(), return_tensors="pt").pixel_values
 model = SiglipVisionModel.from_pretrained(NAME)
 before = model(pixels)

@@ -8,7 +8,7 @@ import time
 import skimage.data
 import torch
 from torch import Tensor
-from transformers import AutoImageProcessor, SiglipVisionModel
+from transformers import AutoImageProcessor, SiglipVisionModel, logging
 
 import lasar_kernels as lk
 
@@ -20,6 +20,7 @@ torch.set_grad_enabled(False)
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 photographs = [skimage.data.astronaut(), skimage.data.coffee(), skimage.data.chelsea(), skimage.data.rocket()]
+logging.set_verbosity_error()  # Loading one tower lists all the weights of the other.
 pixels = AutoImageProcessor.from_pretrained(NAME)(photographs, return_tensors="pt").pixel_values
 tower = SiglipVisionModel.from_pretrained(NAME).to(device)
 features = tower(pixels.to(device)).last_hidden_state  # [4,196,768]

@@ -53,7 +53,6 @@ def wide_pooling(dtype):
 
 def lookup(dtype):
     lk.nearest_code(leaf(12544, 1152, dtype=dtype), leaf(512, 1152, dtype=dtype))
-    lk.nearest_code(leaf(1, 1152, dtype=dtype), leaf(512, 1152, dtype=dtype))
 
 
 def vq(dtype):

@@ -212,12 +212,10 @@ def prepare(codes: Tensor, dtype: torch.dtype, *, accurate: bool, centred: bool 
     return Codebook(codes, centre, codes[None] if planes is None else planes, terms)
 
 
-def _screen_tiles(R: int, planes: Tensor, gpu: Gpu) -> dict[str, int]:
+def _screen_tiles(planes: Tensor, gpu: Gpu) -> dict[str, int]:
     count, K, D = planes.shape
     depth = 128 // planes.itemsize
-    if cdiv(R, 128) * cdiv(K, 128) * 8 <= gpu.multiprocessors:  # Large tiles would leave most of the GPU idle.
-        rows, codes, depth, warps, stages = 16, 32, 4 * depth // count, 4, 3
-    elif not gpu.is_hopper:
+    if not gpu.is_hopper:
         rows, codes, warps, stages = 128, 128 // count, 8, 2
     elif planes.itemsize == 4:
         rows, codes, warps, stages = 64, 256 // count, 4, 3
@@ -230,7 +228,7 @@ def _screen_tiles(R: int, planes: Tensor, gpu: Gpu) -> dict[str, int]:
 def find_nearest(x: Tensor, book: Codebook, mask: Tensor | None, indices: Tensor, scores: Tensor | None = None) -> None:
     """Fill `indices` [R] and, if given, `scores` [R,K] with the products of the centred rows and codes."""
     R, (K, D) = len(x), book.codes.shape
-    tiles = _screen_tiles(R, book.planes, current_gpu())
+    tiles = _screen_tiles(book.planes, current_gpu())
     blocks = cdiv(K, tiles["BLOCK_K"])
     words = blocks * tiles["BLOCK_K"] // _WORD.value
     candidates = x.new_empty(R, words, dtype=torch.int32)

@@ -45,8 +45,9 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a·b in one tensor-core product, for operands of one dtype. float32 is cut to TF32."""
-    if _INTERPRETED:  # Its bfloat16 product returns garbage, and it knows no TF32.
-        total = tl.dot(_tf32(widen(a)), _tf32(widen(b)), total)
+    if _INTERPRETED:  # It gets bfloat16 wrong, knows no TF32, and rounds after every term, as tensor cores do not.
+        left, right = _tf32(widen(a)).to(tl.float64), _tf32(widen(b)).to(tl.float64)
+        total = tl.dot(left, right, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:
         total = tl.dot(a, b, total, input_precision="tf32")
     return total

@@ -64,7 +64,7 @@ def _pack_kernel(
         tl.store(planes + cells + width.to(tl.int64) * depth * (_PACKED * _PACKED), low)
 
 
-@triton.jit(do_not_specialize=range(3, 12))
+@triton.jit(do_not_specialize=range(3, 11))
 def _matmul_kernel(
     a: tl.tensor,
     planes: tl.tensor,
@@ -73,7 +73,6 @@ def _matmul_kernel(
     N: tl.int32,
     K: tl.int32,
     splits: tl.int32,
-    accumulate: tl.int32,
     a_batch: tl.int64,
     a_stride: tl.int64,
     out_batch: tl.int64,
@@ -82,6 +81,7 @@ def _matmul_kernel(
     A_ALIGN: tl.constexpr,
     OUT_TRANSPOSED: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     PLANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -108,7 +108,7 @@ def _matmul_kernel(
         else:
             total = dot_split(left, high, tl.load(planes + width * depth + inner[:, None]), total)
     pointers, inside = _tile(out, rows, columns, M, N, out_stride, OUT_TRANSPOSED, OUT_ALIGN)
-    if accumulate:
+    if ACCUMULATE:
         total += load(pointers, inside)
     store(pointers, total, inside)
 
@@ -144,13 +144,16 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
     _pack_kernel[(batch * width * depth,)](b, planes, K, N, *_layout(b, b_steady), count)
 
     gpu = current_gpu()
-    block_n = 128 if gpu.is_hopper and a_steady else 64  # Loose strides take registers.
+    a_layout = _layout(a, a_steady)
+    aligned = a_layout[3] > 1 and (not accumulate or _layout(out, out_steady)[3] > 1)
+    block_n = 128 if gpu.is_hopper and aligned else 64  # Unaligned loads take many registers.
     tiles = batch * cdiv(M, 64) * cdiv(N, block_n)
     splits = max(1, min(6 * gpu.multiprocessors // tiles, K // 512))
     target = out if splits == 1 else out.new_empty(batch * splits, M, N, dtype=torch.float32)
-    a_layout, out_layout = _layout(a, a_steady), _layout(target, out_steady)
-    sizes = (M, N, K, splits, int(accumulate and splits == 1), *a_layout[:2], *out_layout[:2])
-    _matmul_kernel[(tiles * splits,)](a, planes, target, *sizes, *a_layout[2:], *out_layout[2:], count, 64, block_n, 32)
+    out_layout = _layout(target, out_steady)
+    sizes = (M, N, K, splits, *a_layout[:2], *out_layout[:2])
+    options = (*a_layout[2:], *out_layout[2:], accumulate and splits == 1, count, 64, block_n, 32)
+    _matmul_kernel[(tiles * splits,)](a, planes, target, *sizes, *options)
     if splits > 1:
         total = target.view(batch, splits, M, N).sum(1)
         (out.add_ if accumulate else out.copy_)(total)

@@ -19,7 +19,10 @@ def launched_kernels():
     """Every kernel in the source, which by convention is named `*_kernel`."""
     for path in PACKAGE.rglob("*.py"):
         module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        yield from (f"{module}.{name}" for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE))
+        yield from (
+            f"{module}.{name}"
+            for name in re.findall(r"^@triton.jit.*\ndef (\w+_kernel)\(", path.read_text(), re.MULTILINE)
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

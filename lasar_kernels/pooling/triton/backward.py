@@ -67,7 +67,7 @@ def _score_gradient_kernel(
         frame, start = item // splits, (item % splits).to(tl.int32) * run
         end = tl.minimum(start + run, N)
         origin = tokens + (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
-        log_weight = finite_or_zero(load(log_weights + frame * H + heads, heads < H))
+        log_weight = finite_or_zero(tl.load(log_weights + frame * H + heads, heads < H, 0.0))
         baseline = load(baselines + frame * H + heads, heads < H)
         if wide_products is None:
             held = hold_vectors(carried + frame * H * D, heads, H, D, tokens.dtype.element_ty, SHAPE)
@@ -82,7 +82,7 @@ def _score_gradient_kernel(
                 if wide_products is None
                 else load(wide_products + cells, inside)
             )
-            weights = tl.exp(tl.load(scores + cells, inside, -INF) - log_weight[None, :])
+            weights = tl.exp((tl.load(scores + cells, inside, -INF) - log_weight[None, :]).to(tl.float32))
             slopes = tl.where(inside, weights * (products - baseline[None, :]), 0.0)
             if coefficients is not None:
                 first_slots = ((frame * tl.num_programs(1) + group) * N + n) * (2 * HEADS)

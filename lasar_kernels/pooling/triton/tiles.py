@@ -37,7 +37,9 @@ def tiling(width: int, itemsize: int) -> Tiling:
     slabs = 1 if width <= _WIDEST else cdiv(width, _SLAB)
     shape = (cdiv(width, slabs * warps * _COLUMNS), warps, _COLUMNS)
     stages = 3 if slabs > 1 else 1 if itemsize == 4 else 2
-    return Tiling(slabs, {"SHAPE": tuple(map(tl.constexpr, shape)), "STAGES": stages, "num_warps": warps})
+    options = {"SHAPE": tuple(map(tl.constexpr, shape)), "STAGES": stages, "num_warps": warps}
+    # Left to choose, the assembler would spill to fit more of the small programs on a multiprocessor.
+    return Tiling(slabs, options | {"maxnreg": 255} if warps < 4 else options)
 
 
 def frame_splits(frames: int, tokens: int, programs: int) -> tuple[int, int]:

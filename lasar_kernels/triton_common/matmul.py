@@ -153,7 +153,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
     out_layout = _layout(target, out_steady)
     sizes = (M, N, K, splits, *a_layout[:2], *out_layout[:2])
     options = (*a_layout[2:], *out_layout[2:], accumulate and splits == 1, count, 64, block_n, 32)
-    _matmul_kernel[(tiles * splits,)](a, planes, target, *sizes, *options)
+    _matmul_kernel[(tiles * splits,)](a, planes, target, *sizes, *options, num_warps=4 if gpu.is_hopper else 8)
     if splits > 1:
         total = target.view(batch, splits, M, N).sum(1)
         (out.add_ if accumulate else out.copy_)(total)

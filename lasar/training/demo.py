@@ -1,6 +1,5 @@
 """`lasar demo`: from nothing to a trained `tiny` agent, scored in houses that it has never seen."""
 
-import json
 import time
 from collections import defaultdict
 from contextlib import closing, suppress
@@ -9,16 +8,17 @@ from itertools import count, islice
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from tempfile import TemporaryFile
 
 import joblib
 import torch
 from transformers.utils.logging import disable_progress_bar
 
+from lasar.devices import choose_device
 from lasar.doctor import describe
 from lasar.embodiment import Embodiment
 from lasar.evaluation import BlindPriors, Rollout, Scores, compare, roll_out
 from lasar.evaluation.report import write_report
+from lasar.folders import claim, write_json
 from lasar.mindcraft import generate_task, vocabulary_texts
 from lasar.model import Lasar, Stream, load_model, save_model, tiny
 from lasar.training.collection import QUESTIONS, STREAM_ROWS, dagger_samples, expert_episodes
@@ -52,8 +52,8 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
     """Leave `checkpoint`, `metrics.json` and `report.html` in `out`, a new or empty folder, and return the metrics."""
     if not 0 <= seed < 2**32:
         raise ValueError(f"the seed must be from 0 to {2**32 - 1}, got {seed}")
-    started, budget, where = time.perf_counter(), budget or Budget(), _device(device)
-    out = _claim(out)
+    started, budget, where = time.perf_counter(), budget or Budget(), choose_device(device)
+    claim(out := out or _next_folder())
     torch.set_num_threads(min(torch.get_num_threads(), joblib.cpu_count(), MAX_THREADS))  # joblib knows CPU quotas
     torch.manual_seed(seed)
     disable_progress_bar()
@@ -67,7 +67,7 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
         save_model(run.model, out / "checkpoint")
         metrics, rollouts = run.test(load_model(out / "checkpoint", device=where))
 
-        (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        write_json(out / "metrics.json", metrics)
         facts = {
             "Device": describe(where),
             "Seed": seed,
@@ -152,25 +152,10 @@ class _Run:
         return range(self._next_house - number, self._next_house)
 
 
-def _device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    if name is not None and name not in present:
-        raise ValueError(f"there is no device {name!r} here, only {', '.join(present)}")
-    return torch.device(name or ("cuda" if gpus else "cpu"))
-
-
-def _claim(out: Path | None) -> Path:
-    """Make the run's folder now, so that a bad one fails before the work and not after it."""
-    if out is None:
-        Path("runs").mkdir(exist_ok=True)
-        for number in count(1):
-            with suppress(FileExistsError):
-                (out := Path("runs", f"demo-{number}")).mkdir()
-                break
-    assert out is not None
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(f"{out} is not an empty folder, and a run is never written over: choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    TemporaryFile(dir=out).close()  # proves that it can be written to
+def _next_folder() -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            (out := Path("runs", f"demo-{number}")).mkdir()
+            break
     return out

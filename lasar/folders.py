@@ -1,0 +1,62 @@
+"""Folders that commands write to, and files that appear whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+PARTIAL = ".partial"  # ends the name of a file that is still being written
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A place to write a file, which becomes `path` only once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, in whichever Unicode encoding it was saved."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def claim(folder: Path) -> None:
+    """Make a new or empty folder now, so that a bad one fails before the work and not after it."""
+    if folder.exists() and (not folder.is_dir() or any(path.suffix != PARTIAL for path in folder.iterdir())):
+        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()  # proves that it can be written to
+
+
+def claim_or_resume(record: Path, settings: Mapping[str, Any]) -> None:
+    """Claim the folder of `record` for a job with these JSON `settings`, unless it already holds that very job."""
+    if not record.exists():
+        claim(record.parent)
+        write_json(record, settings)
+        return
+    earlier, now = read_json(record), json.loads(json.dumps(settings))
+    if not isinstance(earlier, dict):
+        raise ValueError(f"{record} must hold a JSON object")
+    if changed := sorted(key for key in earlier.keys() | now.keys() if earlier.get(key) != now.get(key)):
+        key = changed[0]
+        raise FileExistsError(
+            f"{record.parent} holds other work, whose {key} is {earlier.get(key)!r} and not {now.get(key)!r}: "
+            "repeat its settings to resume it, or choose another --out"
+        )

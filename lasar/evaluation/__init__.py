@@ -1,10 +1,15 @@
-"""Closed-loop rollouts, their metrics, baselines and report."""
+"""Closed-loop rollouts, their metrics, baselines and report. Names load on first use, so that scoring needs no torch."""
 
-from lasar.evaluation.baselines import BlindPriors, compare
-from lasar.evaluation.metrics import Scores, is_success, ndtw, score
-from lasar.evaluation.policies import Navigator
-from lasar.evaluation.report import write_report
-from lasar.evaluation.rollouts import Answer, Rollout, roll_out
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lasar.evaluation.baselines import BlindPriors, compare
+    from lasar.evaluation.metrics import Scores, is_success, ndtw, score
+    from lasar.evaluation.outcomes import Answer, Rollout
+    from lasar.evaluation.policies import Navigator
+    from lasar.evaluation.report import write_report
+    from lasar.evaluation.rollouts import roll_out
 
 __all__ = [
     "Answer",
@@ -19,3 +24,19 @@ __all__ = [
     "score",
     "write_report",
 ]
+
+_HOMES = {
+    "baselines": ("BlindPriors", "compare"),
+    "metrics": ("Scores", "is_success", "ndtw", "score"),
+    "outcomes": ("Answer", "Rollout"),
+    "policies": ("Navigator",),
+    "report": ("write_report",),
+    "rollouts": ("roll_out",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

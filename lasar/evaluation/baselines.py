@@ -7,8 +7,8 @@ from random import Random
 
 from lasar.embodiment import Action
 from lasar.evaluation.metrics import Scores, score
+from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.reader import InstructionReader
-from lasar.evaluation.rollouts import Answer, Rollout, measure
 from lasar.mindcraft import Episode, Task, Walk
 from lasar.worlds import Simulator
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from lasar.evaluation.rollouts import Rollout
+from lasar.evaluation.outcomes import Rollout
 
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 

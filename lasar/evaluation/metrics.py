@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 
 from lasar.embodiment import Action
-from lasar.evaluation.rollouts import Answer, Rollout
+from lasar.evaluation.outcomes import Answer, Rollout
 from lasar.mindcraft import QueryType
 from lasar.worlds import Point
 

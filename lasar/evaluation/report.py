@@ -13,7 +13,7 @@ from PIL import Image
 
 from lasar.evaluation.charts import Curves, draw_atlas_usage, draw_cognitive_maps, draw_curves
 from lasar.evaluation.metrics import Scores, is_success
-from lasar.evaluation.rollouts import Rollout
+from lasar.evaluation.outcomes import Rollout
 from lasar.mindcraft import QueryType
 
 REPLAYS_PER_OUTCOME = 4

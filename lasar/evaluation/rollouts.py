@@ -1,56 +1,20 @@
 """Closed-loop rollouts, with questions asked along the agent's own path."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from random import Random
 
 import numpy as np
 
 from lasar.embodiment import Action, Embodiment
+from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.policies import Navigator, OneAgent, StreamBatch
-from lasar.mindcraft import Episode, Query, Task, Walk
+from lasar.mindcraft import Query, Task, Walk
 from lasar.mindcraft.tasks import MAX_STEPS
 from lasar.model import Stream
 from lasar.worlds import Simulator
 
 QUESTIONS = 6
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What the agent said to one wording of a query."""
-
-    query: Query
-    question: str
-    options: tuple[str, ...] | None  # as offered
-    is_held_out: bool
-    text: str
-
-    @property
-    def said(self) -> str:
-        """The answer without case, surrounding space or a final full stop."""
-        return _normalise(self.text)
-
-    @property
-    def is_correct(self) -> bool:
-        return self.said == _normalise(self.query.answer)
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """A scored episode's raw material."""
-
-    episode: Episode
-    distances: list[float]  # geodesic, from each of the episode's poses to the goal
-    answers: list[Answer] = field(default_factory=list)
-    cognitive_maps: list[np.ndarray] = field(default_factory=list)  # m_t of each step, if the agent has one
-
-
-def measure(walk: Walk) -> tuple[Episode, list[float]]:
-    """A finished walk's record, and its distances to the goal."""
-    positions = [pose.position for pose in walk.poses]
-    distances = {position: walk.simulator.distance(position, walk.task.goal) for position in set(positions)}
-    return walk.episode(), [distances[position] for position in positions]
 
 
 def roll_out(
@@ -107,7 +71,3 @@ def _require_same_body(agent: Embodiment, simulator: Embodiment) -> None:
     ours, theirs = asdict(agent), asdict(simulator)
     if differences := [f"{name} is {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]]:
         raise ValueError(f"The agent's embodiment is not the simulator's: its {'; its '.join(differences)}.")
-
-
-def _normalise(text: object) -> str:
-    return " ".join(text.lower().strip().removesuffix(".").split()) if isinstance(text, str) else ""

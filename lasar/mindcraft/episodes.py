@@ -24,13 +24,17 @@ class Episode:
 
     task: Task
     scene: Scene
-    frames: np.ndarray  # uint8 [T, H, W, 3]
+    frames: np.ndarray  # uint8 [T, H, W, 3]; there are none if the walk kept none
     actions: list[Action]
-    advice: list[Action]  # what the expert would have done at each step
+    advice: list[Action]  # what the expert would have done at each step; empty if it was not consulted
     poses: list[Pose]  # T + 1: the last is where the walk ended
     regions: list[int]  # T: where the agent stood
     queries: list[Query]
     labels: PixelLabels | None = None
+
+    @property
+    def instruction(self) -> str:
+        return self.task.instruction
 
 
 class Walk:
@@ -38,13 +42,22 @@ class Walk:
 
     Questions fall on random steps within the length of the expert's route. Any that are still due when the walk
     ends fall on its last step, so that stopping early avoids none that can be asked.
+
+    Without `expert`, or a goal, there is no `advice`. A task with no reference path has no questions.
     """
 
     view: View
     advice: Action
 
     def __init__(
-        self, simulator: Simulator, task: Task, *, questions: int = QUESTIONS, max_steps: int = MAX_STEPS
+        self,
+        simulator: Simulator,
+        task: Task,
+        *,
+        questions: int = QUESTIONS,
+        max_steps: int = MAX_STEPS,
+        expert: bool = True,
+        keep_frames: bool = True,
     ) -> None:
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
@@ -53,11 +66,13 @@ class Walk:
         self.actions: list[Action] = []
         self.queries: list[Query] = []
         self.done = False
+        self._keep_frames = keep_frames
         self._frames: list[np.ndarray] = []
+        self._targets = [*task.waypoints, task.goal] if expert and task.goal is not None else []
         self._advice: list[Action] = []
         random = Random(f"questions {task.id}")
         self._examiner = Examiner(simulator, task, random)
-        self._due = Counter(random.choices(range(len(task.reference)), k=questions))
+        self._due = Counter(random.choices(range(len(task.reference)), k=questions if task.reference else 0))
         self._look()
 
     def act(self, action: Action) -> list[Query]:
@@ -79,15 +94,38 @@ class Walk:
     def episode(self, labels: PixelLabels | None = None) -> Episode:
         """The record of the finished walk."""
         regions = [self.simulator.region_at(pose.position) for pose in self.poses[:-1]]
-        scene, frames = self.simulator.scene, np.stack(self._frames)
+        scene = self.simulator.scene
+        frames = np.array(self._frames, np.uint8).reshape(-1, *self.view.rgb.shape)
         return Episode(self.task, scene, frames, self.actions, self._advice, self.poses, regions, self.queries, labels)
 
     def _look(self) -> None:
         pose = self.poses[-1]
-        self.view, self.advice = self.simulator.render(pose), self.simulator.advise(pose, self.task.goal)
-        self._examiner.observe(pose, self.view)
-        self._frames.append(self.view.rgb)
-        self._advice.append(self.advice)
+        self.view = self.simulator.render(pose)
+        if self._due.total():
+            self._examiner.observe(pose, self.view)
+        if self._keep_frames:
+            self._frames.append(self.view.rgb)
+        if self._targets:
+            while (advice := self.simulator.advise(pose, self._targets[0])) == Action.STOP and self._targets[1:]:
+                del self._targets[0]
+            self.advice = advice
+            self._advice.append(advice)
+
+
+def demonstrate(walk: Walk, detours: float = 0.0) -> Iterator[View]:
+    """The expert takes a walk to its end. Yields what it sees before each step.
+
+    `detours` is the chance at each step of starting a few wrong steps, so that `advice` shows how to recover.
+    """
+    if walk.task.goal is None:
+        raise ValueError(f"Task {walk.task.id} has no goal for the expert to walk to, as in a benchmark's test split.")
+    random = Random(f"detours {walk.task.id}")
+    detour: list[Action] = []
+    while not walk.done:
+        yield walk.view
+        if not detour and random.random() < detours:
+            detour = [random.choice((Action.FORWARD, Action.LEFT, Action.RIGHT))] * random.randint(*DETOUR_STEPS)
+        walk.act(detour.pop() if detour and walk.advice != Action.STOP else walk.advice)
 
 
 def generate_episode(
@@ -99,20 +137,9 @@ def generate_episode(
     detours: float = 0.0,
     labels: bool = False,
 ) -> Episode:
-    """The expert's walk through a generated task.
-
-    `detours` is the chance at each step of starting a few wrong steps, so that `advice` shows how to recover.
-    `labels` keeps the privileged per-pixel labels.
-    """
+    """The expert's walk through a generated task, as in `demonstrate`. `labels` keeps the per-pixel labels."""
     walk = Walk(*generate_task(split, index, embodiment), questions=questions)
-    random = Random(f"detours {walk.task.id}")
-    views: list[View] = []
-    detour: list[Action] = []
-    while not walk.done:
-        views.append(walk.view)
-        if not detour and random.random() < detours:
-            detour = [random.choice((Action.FORWARD, Action.LEFT, Action.RIGHT))] * random.randint(*DETOUR_STEPS)
-        walk.act(detour.pop() if detour and walk.advice != Action.STOP else walk.advice)
+    views = list(demonstrate(walk, detours))
     return walk.episode(pixel_labels(walk.simulator.scene, views) if labels else None)
 
 

@@ -1,5 +1,6 @@
 """MindCraft's queries: their types, and the templates that word them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Template(NamedTuple):
     type: QueryType
     phrasings: tuple[str, ...]
     held_out: tuple[str, ...]
+    is_symmetric: bool = False  # the order of its two names does not change the answer
 
 
 TEMPLATES = {
@@ -44,6 +46,7 @@ TEMPLATES = {
             "What came first, the {0} or the {1}?",
         ),
         ("Was it the {0} or the {1} that you saw first?", "Which came into view earlier, the {0} or the {1}?"),
+        is_symmetric=True,
     ),
     "room": Template(
         QueryType.SELF_LOCALISATION,
@@ -69,6 +72,7 @@ TEMPLATES = {
             "Is the {0} or the {1} nearer?",
         ),
         ("What is closer to you now, the {0} or the {1}?", "From here, are you nearer to the {0} or the {1}?"),
+        is_symmetric=True,
     ),
     "beyond": Template(
         QueryType.ADJACENCY,
@@ -89,6 +93,7 @@ TEMPLATES = {
             "Name the room that adjoins both the {0} and the {1}.",
         ),
         ("Which room is between the {0} and the {1}?", "What room connects the {0} to the {1}?"),
+        is_symmetric=True,
     ),
     "landmark": Template(
         QueryType.FUTURE_LANDMARK,
@@ -108,7 +113,7 @@ class Query:
     """A question about frames 0 to `step`. `key`, `template`, `region` and `answer` are ST-CRL's labels."""
 
     step: int
-    template: str
+    template: str  # a key of TEMPLATES, or else the type of a free-form question
     arguments: tuple[str, ...]
     question: str  # one of `phrasings`
     answer: str
@@ -116,19 +121,35 @@ class Query:
     region: str  # where the agent stands; unique across scenes
     fact: str  # equal for the queries whose answers CMC compares
 
+    def __post_init__(self) -> None:
+        if self.template not in TEMPLATES and self.template not in tuple(QueryType):
+            raise ValueError(f"{self.template!r} is neither a template nor a type of query")
+
+    @classmethod
+    def free_form(
+        cls, step: int, kind: QueryType, question: str, answer: str, *, options: Sequence[str], region: str, fact: str
+    ) -> "Query":
+        """Somebody else's question. It has one wording, and is equivalent to those that are worded alike."""
+        return cls(step, kind.value, (question.lower(),), question, answer, tuple(options), region, fact)
+
     @property
     def type(self) -> QueryType:
-        return TEMPLATES[self.template].type
+        return TEMPLATES[self.template].type if self.template in TEMPLATES else QueryType(self.template)
 
     @property
     def key(self) -> str:
         """Equal for equivalent queries, whatever their wording and answer."""
-        return "/".join((self.template, *self.arguments))
+        is_symmetric = self.template in TEMPLATES and TEMPLATES[self.template].is_symmetric
+        return "/".join((self.template, *(sorted(self.arguments) if is_symmetric else self.arguments)))
 
     @property
     def phrasings(self) -> list[str]:
+        if self.template not in TEMPLATES:
+            return [self.question]
         return [phrasing.format(*self.arguments) for phrasing in TEMPLATES[self.template].phrasings]
 
     @property
     def held_out_phrasings(self) -> list[str]:
+        if self.template not in TEMPLATES:
+            return []
         return [phrasing.format(*self.arguments) for phrasing in TEMPLATES[self.template].held_out]

@@ -26,10 +26,11 @@ class Task:
     id: str
     instruction: str
     start: Pose
-    goal: Point
-    reference: tuple[Point, ...]  # the expert's position at each of its steps
-    rooms: tuple[int, ...]  # the regions along the route
-    landmarks: tuple[int, ...]  # the objects that the instruction names, in order
+    goal: Point | None = None  # A benchmark's test split withholds this, and all that follows.
+    reference: tuple[Point, ...] = ()  # the expert's position at each of its steps
+    rooms: tuple[int, ...] = ()  # the regions along the route
+    landmarks: tuple[int, ...] = ()  # the objects that the instruction names, in order
+    waypoints: tuple[Point, ...] = ()  # what the expert passes first, where the route is not the shortest
 
 
 def generate_task(split: Split, index: int, embodiment: Embodiment) -> tuple[HouseSimulator, Task]:

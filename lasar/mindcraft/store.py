@@ -1,0 +1,200 @@
+"""The episode store: a folder of JSON and PNG, read lazily. Nothing in it is pickled.
+
+store.json             the format's version, the embodiment, the split, and the settings that made the episodes
+episodes/000000.zip    one episode: `episode.json`, a `Record`, and `frames/0000.png` onwards
+index.json             each episode's file, id and length; written last, so a store without it is unfinished
+"""
+
+import hashlib
+import io
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
+
+import numpy as np
+from PIL import Image
+
+from lasar.embodiment import Action, Embodiment
+from lasar.folders import atomically, claim_or_resume, read_json, write_json
+from lasar.mindcraft.episodes import Episode
+from lasar.mindcraft.queries import Query
+from lasar.mindcraft.typed_json import from_json, to_json
+from lasar.worlds import Pose
+
+FORMAT_VERSION = 1
+HEADER, INDEX, EPISODES = "store.json", "index.json", "episodes"
+RECORD, FRAME = "episode.json", "frames/{:04d}.png"
+
+
+@dataclass(frozen=True)
+class Record:
+    """An episode of T steps without its frames. At step t the agent saw frame t, and then did `actions[t]`."""
+
+    id: str
+    scene: str
+    instruction: str
+    actions: list[Action]
+    advice: list[Action]  # what the expert would have done: the targets for training
+    queries: list[Query]
+    poses: list[Pose] | None = None  # T + 1, where they are known
+
+    def __post_init__(self) -> None:
+        steps = len(self.actions)
+        if not 0 < steps == len(self.advice):
+            raise ValueError(f"episode {self.id} has {steps} actions and advice for {len(self.advice)} steps")
+        for query in self.queries:
+            if not 0 <= query.step < steps:
+                raise ValueError(f"episode {self.id} asks {query.question!r} at step {query.step} of {steps}")
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Record":
+        task, scene = episode.task, episode.scene
+        return cls(task.id, scene.id, task.instruction, episode.actions, episode.advice, episode.queries, episode.poses)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An episode's line in the index."""
+
+    number: int  # names its file
+    id: str
+    scene: str
+    steps: int
+    queries: int
+    checksum: int  # of its record and frames
+
+
+@dataclass(frozen=True)
+class _Header:
+    embodiment: Embodiment
+    split: str
+
+
+class Store:
+    """A finished store. Opening it reads no episode, and it holds no file open, so any process may have a copy."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        header, index = self.path / HEADER, self.path / INDEX
+        if not header.is_file():
+            raise FileNotFoundError(f"{path} is not an episode store: it has no {HEADER}. `lasar data` makes one")
+        self.settings: dict[str, Any] = read_json(header)
+        version = self.settings.get("format_version") if isinstance(self.settings, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(f"{header} has format {version!r}, and this release reads {FORMAT_VERSION}")
+        if not index.is_file():
+            raise FileNotFoundError(f"the store {path} is unfinished: repeat its `lasar data` command to resume it")
+        described = from_json(_Header, header.read_bytes(), header)
+        self.embodiment, self.split = described.embodiment, described.split
+        self.entries: list[Entry] = from_json(list[Entry], index.read_bytes(), index)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.record, range(len(self)))
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for stores that hold the same episodes, wherever they lie."""
+        return hashlib.sha256(to_json(list[Entry], self.entries)).hexdigest()
+
+    def record(self, index: int) -> Record:
+        """An episode's text and actions. No frame is read."""
+        with self._open(index) as archive:
+            return from_json(Record, archive.read(RECORD), RECORD)
+
+    def frames(self, index: int, steps: Sequence[int] | None = None) -> np.ndarray:
+        """An episode's frames, or only those of `steps`, as uint8 [T, H, W, 3]."""
+        every = range(self.entries[index].steps)
+        wanted = every if steps is None else [every[step] for step in steps]
+        frames = np.empty((len(wanted), self.embodiment.image_height, self.embodiment.image_width, 3), np.uint8)
+        with self._open(index) as archive:
+            for frame, step in zip(frames, wanted, strict=True):
+                frame[...] = Image.open(io.BytesIO(archive.read(FRAME.format(step))), formats=["PNG"])
+        return frames
+
+    @contextmanager
+    def _open(self, index: int) -> Iterator[ZipFile]:
+        entry = self.entries[index]
+        with _reading(_file(self.path, entry.number)) as archive:
+            if _checksum(archive) != entry.checksum:
+                raise ValueError(f"it is not the episode that {INDEX} lists")
+            yield archive
+
+
+class StoreWriter:
+    """Claims a new or empty folder, or resumes one that was begun with the same arguments.
+
+    `settings` is JSON that says where the episodes come from. Any number of processes may `write` through a copy.
+    """
+
+    def __init__(self, path: str | Path, embodiment: Embodiment, split: str, settings: Mapping[str, Any]) -> None:
+        self.path, self.embodiment = Path(path), embodiment
+        header = {"format_version": FORMAT_VERSION, "embodiment": asdict(embodiment), "split": split}
+        claim_or_resume(self.path / HEADER, {**header, **settings})
+        (self.path / EPISODES).mkdir(exist_ok=True)
+
+    def has(self, number: int) -> bool:
+        """Whether that episode is already written."""
+        return _file(self.path, number).exists()
+
+    def write(self, number: int, record: Record, frames: Iterable[np.ndarray]) -> None:
+        """Stores an episode, whole or not at all. The same episode always gives the same bytes."""
+        shape = self.embodiment.image_height, self.embodiment.image_width, 3
+        with atomically(_file(self.path, number)) as partial, ZipFile(partial, "w") as archive:
+            archive.writestr(_member(RECORD), to_json(Record, record), ZIP_DEFLATED)
+            for step, frame in enumerate(frames):
+                if frame.dtype != np.uint8 or frame.shape != shape:
+                    raise ValueError(f"episode {record.id} has {frame.dtype} {frame.shape} frames, not uint8 {shape}")
+                archive.writestr(_member(FRAME.format(step)), encode_png(frame))
+            if (count := len(archive.infolist()) - 1) != len(record.actions):
+                raise ValueError(f"episode {record.id} has {count} frames for {len(record.actions)} actions")
+
+    def finish(self) -> Store:
+        """Indexes every episode that is written, in the order of their numbers."""
+        entries = []
+        for number in sorted(int(file.stem) for file in (self.path / EPISODES).glob("*.zip") if file.stem.isdecimal()):
+            with _reading(_file(self.path, number)) as archive:
+                record = from_json(Record, archive.read(RECORD), RECORD)
+                sizes = len(record.actions), len(record.queries)
+                entries.append(asdict(Entry(number, record.id, record.scene, *sizes, _checksum(archive))))
+        write_json(self.path / INDEX, entries)
+        return Store(self.path)
+
+
+def encode_png(frame: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def _file(store: Path, number: int) -> Path:
+    return store / EPISODES / f"{number:06d}.zip"
+
+
+def _member(name: str) -> ZipInfo:
+    """With a fixed date, unlike a member that is given by name."""
+    member = ZipInfo(name)
+    member.external_attr = 0o644 << 16
+    return member
+
+
+def _checksum(archive: ZipFile) -> int:
+    return zlib.crc32(b"".join(member.CRC.to_bytes(4) for member in archive.infolist()))
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[ZipFile]:
+    """ZIP checks each member against its CRC, so whatever is damaged fails in here."""
+    with file.open("rb") as handle:
+        try:
+            yield ZipFile(handle)
+        except (BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"{file} is damaged ({error}): delete it, and repeat the store's `lasar data` command"
+            ) from error

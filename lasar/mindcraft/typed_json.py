@@ -1,0 +1,31 @@
+"""Dataclasses to JSON and back, with every value checked against its type."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+_adapter = cache(TypeAdapter)
+
+
+def to_json(kind: Any, value: Any) -> bytes:
+    """NumPy's scalars become plain numbers."""
+    plain = _adapter(kind).dump_python(value, warnings=False)
+    return json.dumps(plain, separators=(",", ":"), default=_plain).encode()
+
+
+def from_json(kind: Any, text: bytes, source: str | Path) -> Any:
+    """Reads `text` as the type `kind`. An error names `source`, and the first value that is wrong."""
+    try:
+        return _adapter(kind).validate_python(json.loads(text))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{source}: {'.'.join(map(str, first['loc'])) or 'its value'}: {first['msg']}") from None
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    return sorted(value) if isinstance(value, frozenset) else value.tolist()

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lasar.model.inputs import Question
 from lasar.model.network import Lasar, Outputs
-from lasar_kernels import grouped_info_nce, hard_negative_info_nce, sample_hard_negatives
+from lasar.model.ranks import Ranks
+from lasar_kernels import VQLoss, grouped_info_nce, hard_negative_info_nce, sample_hard_negatives
 
 NEGATIVE_CLASSES = ("spatial", "semantic", "distractor")
 
@@ -19,7 +20,7 @@ class Losses(NamedTuple):
     """All 0-d tensors. `terms` are unweighted means; `figures` are for the log and carry no gradient."""
 
     total: Tensor
-    terms: dict[str, Tensor]  # action, qa, crl, semantic, episodic
+    terms: dict[str, Tensor]  # action, and those of qa, crl, semantic and episodic that are switched on
     figures: dict[str, Tensor]
 
 
@@ -28,11 +29,13 @@ class Objective(nn.Module):
 
     A step adds nothing for a target or a question that it lacks. In training mode the objective keeps a queue of recent
     activated maps, since one batch seldom holds ST-CRL's positives and hard negatives; it is in the `state_dict`.
+    A term whose weight is 0 is not computed. In a distributed run's training mode, the batch is that of all processes.
     """
 
     queue: Tensor
     queue_labels: Tensor
     queued: Tensor
+    atlas_counts: Tensor | None = None  # how many tokens of the last batch chose each code
 
     def __init__(self, model: Lasar) -> None:
         super().__init__()
@@ -43,52 +46,68 @@ class Objective(nn.Module):
         self.to(model.device)
 
     def forward(self, outputs: Outputs, generator: torch.Generator | None = None) -> Losses:
-        """`generator`, on the model's device, draws ST-CRL's samples."""
-        config, fit = self.config, outputs.atlas_fit
-        frames, decisions, questions = len(outputs.cognitive_maps), len(outputs.action_targets), len(outputs.questions)
+        """`generator`, on the model's device, draws ST-CRL's samples. Give every process's the same seed."""
+        config, fit, ranks = self.config, outputs.atlas_fit, Ranks(self.queue.device, together=self.training)
+        own_frames = sum(outputs.episode_lengths)
+        counts = own_frames, len(outputs.action_targets), len(outputs.questions), len(outputs.answer_targets)
+        frames, decisions, questions, answer_tokens = ranks.totals(counts)
 
-        lengths = outputs.answer_lengths
-        token_share = (1 / lengths).repeat_interleave(lengths, output_size=len(outputs.answer_targets))
-        token_losses = F.cross_entropy(outputs.answer_logits, outputs.answer_targets, reduction="none")
-        crl, anchors, figures = self._st_crl(outputs, generator)
-        terms = {
-            "action": F.cross_entropy(outputs.action_logits, outputs.action_targets, reduction="sum")
-            / max(decisions, 1),
-            "qa": (token_losses * token_share).sum() / max(questions, 1),
-            "crl": crl,
-            "semantic": fit.codebook - config.entropy_weight * fit.entropy,
-            "episodic": self._episodic(outputs),
-        }
-        weights: dict[str, float | Tensor] = {
-            "action": decisions / frames,
-            "qa": config.qa_weight * questions / frames,
-            "crl": config.crl_weight * anchors / frames,
-            "semantic": config.semantic_weight,
-            "episodic": config.episodic_weight,
-        }
-        total = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+        def mean(own_sum: Tensor, count: int) -> Tensor:
+            return ranks.sum(own_sum) / max(count, 1)
 
-        # From hard assignments: the soft usage in L_sem can look even while every token picks the same code.
-        shares = fit.indices.flatten().bincount() / fit.indices.numel()
-        figures["atlas_perplexity"] = (-torch.xlogy(shares, shares).sum()).exp()
-        figures["action_accuracy"] = _share(outputs.action_logits.argmax(1) == outputs.action_targets)
-        figures["answer_token_accuracy"] = _share(outputs.answer_logits.argmax(1) == outputs.answer_targets)
-        return Losses(total, terms, figures)
+        logits, targets = outputs.action_logits, outputs.action_targets
+        terms = {"action": mean(F.cross_entropy(logits, targets, reduction="sum"), decisions)}
+        weights: dict[str, float | Tensor] = {"action": decisions / frames}
+        figures = {"action_accuracy": mean((logits.argmax(1) == targets).sum(), decisions)}
+        if config.qa_weight:
+            logits, targets, lengths = outputs.answer_logits, outputs.answer_targets, outputs.answer_lengths
+            token_share = (1 / lengths).repeat_interleave(lengths, output_size=len(targets))
+            terms["qa"] = mean((F.cross_entropy(logits, targets, reduction="none") * token_share).sum(), questions)
+            weights["qa"] = config.qa_weight * questions / frames
+            figures["answer_token_accuracy"] = mean((logits.argmax(1) == targets).sum(), answer_tokens)
+        if config.crl_weight:
+            terms["crl"], anchors, fills = self._st_crl(outputs, ranks, generator)
+            weights["crl"] = config.crl_weight * anchors / frames
+            figures |= fills
+        chosen = None
+        if fit is not None:
+            if config.semantic_weight:
+                terms["semantic"] = self._semantic(fit, ranks, own_frames / frames)
+                weights["semantic"] = config.semantic_weight
+            # From hard assignments: the soft usage in L_sem can look even while every token picks the same code.
+            chosen = ranks.sum(fit.indices.flatten().bincount(minlength=len(fit.usage)))
+            figures["atlas_perplexity"] = _entropy(chosen / chosen.sum()).exp()
+        if config.episodic_weight:
+            terms["episodic"], weights["episodic"] = self._episodic(outputs, ranks), config.episodic_weight
 
-    def _episodic(self, outputs: Outputs) -> Tensor:
+        self.atlas_counts = chosen
+        return Losses(torch.stack([weights[name] * term for name, term in terms.items()]).sum(), terms, figures)
+
+    def _semantic(self, fit: VQLoss, ranks: Ranks, share: float) -> Tensor:
+        """`share` is this process's, of all the frames. Entropy is that of the usage of all, not the mean of each's."""
+        codebook, entropy = fit.codebook, fit.entropy
+        if ranks.count > 1:
+            codebook, entropy = ranks.sum(share * codebook), _entropy(ranks.sum(share * fit.usage))
+        return codebook - self.config.entropy_weight * entropy
+
+    def _episodic(self, outputs: Outputs, ranks: Ranks) -> Tensor:
         embeddings = outputs.frame_embeddings
-        if len(outputs.episode_lengths) < 2:
+        if len(outputs.episode_lengths) * ranks.count < 2:
             return 0 * embeddings.float().sum()  # nothing to tell apart, but DDP expects a gradient for the head
-        episodes = torch.repeat_interleave(torch.tensor(outputs.episode_lengths)).to(embeddings.device)
+        lengths = ranks.cat(torch.tensor(outputs.episode_lengths, device=embeddings.device))
+        embeddings = ranks.cat(embeddings)
+        episodes = torch.repeat_interleave(lengths, output_size=len(embeddings))
         return grouped_info_nce(embeddings, episodes, temperature=self.config.temperature)
 
-    def _st_crl(self, outputs: Outputs, generator: torch.Generator | None) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _st_crl(
+        self, outputs: Outputs, ranks: Ranks, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The mean loss over anchors that have a positive, their number, and how full each class of sample was."""
         labelled = [index for index, question in enumerate(outputs.questions) if question.key is not None]
-        anchors = outputs.activated_maps[labelled].float()
+        anchors = ranks.cat(outputs.activated_maps[labelled].float())
         queued = int(self.queued)
         bank = torch.cat([anchors, self.queue[:queued]])
-        labels = _labels([outputs.questions[index] for index in labelled]).to(bank.device)
+        labels = ranks.cat(_labels([outputs.questions[index] for index in labelled]).to(bank.device))
         labels = torch.cat([labels, self.queue_labels[:queued]])
 
         rows = torch.arange(len(anchors), device=bank.device)
@@ -111,6 +130,10 @@ def _labels(questions: Sequence[Question]) -> Tensor:
     texts = [str(text) for item in questions for text in (item.key, item.answer, item.template, item.region)]
     hashes = [int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest()) for text in texts]
     return torch.tensor(hashes, dtype=torch.long).view(-1, 4)
+
+
+def _entropy(shares: Tensor) -> Tensor:
+    return -(shares * shares.clamp(min=1e-30).log()).sum()
 
 
 def _share(hits: Tensor) -> Tensor:

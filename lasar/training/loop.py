@@ -1,35 +1,91 @@
-"""The training loop."""
+"""The training step, which `lasar train` and the demo share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lasar.model import Episode, Lasar, Objective
+from lasar.model.ranks import Ranks
 from lasar.training.optimizer import Optimizer
 
 USAGE_STEPS = 50  # the span of the running mean of atlas usage
 
 
-class Trainer:
-    """Trains everything but the frozen encoders on the whole objective, in a run of `steps`."""
+class Scored(nn.Module):
+    """The model and its objective as one module, so that DDP and FSDP see which parameters the loss uses."""
 
-    def __init__(self, model: Lasar, *, steps: int, learning_rate: float) -> None:
+    def __init__(self, model: Lasar) -> None:
+        super().__init__()
         self.model, self.objective = model, Objective(model)
+
+    def forward(
+        self, episodes: Sequence[Episode], generator: torch.Generator | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The total loss, and its terms and figures for the log."""
+        if not (self.objective.config.qa_weight or self.objective.config.crl_weight):
+            episodes = [replace(episode, questions=()) for episode in episodes]
+        total, terms, figures = self.objective(self.model(episodes), generator)
+        return total, {f"{name}_loss": term.detach() for name, term in terms.items()} | figures
+
+
+class Trainer:
+    """Trains everything but the frozen encoders on the whole objective, in a run of `steps`.
+
+    "muon" gives the hidden matrices to Muon and the rest to AdamW. `spread` puts the model under DDP or FSDP.
+    """
+
+    def __init__(
+        self,
+        model: Lasar,
+        *,
+        steps: int,
+        learning_rate: float,
+        optimizer: Literal["muon", "adamw"] = "muon",
+        weight_decay: float = 0.0,
+        spread: Callable[[Scored], nn.Module] = lambda scored: scored,
+    ) -> None:
+        scored = Scored(model)
+        self.model, self.objective, self._scored = model, scored.objective, spread(scored)
         hidden = nn.ModuleList([model.fusion, model.projector, model.reasoner.lm.base_model])
-        matrices = [layer.weight for layer in hidden.modules() if isinstance(layer, nn.Linear)]
-        self.optimizer = Optimizer(model, matrices, steps=steps, learning_rate=learning_rate)
+        matrices = [layer.weight for layer in hidden.modules() if isinstance(layer, nn.Linear) and optimizer == "muon"]
+        self.optimizer = Optimizer(model, matrices, steps=steps, learning_rate=learning_rate, weight_decay=weight_decay)
         self.atlas_usage = torch.zeros(model.config.atlas_codes, device=model.device)  # tokens a code, lately
 
-    def step(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """One update, and its losses and figures. If the loss is not finite, nothing is updated and they are empty."""
+    def step(self, *batches: Sequence[Episode], generator: torch.Generator | None = None) -> dict[str, float]:
+        """One update, and its losses and figures. If a loss is not finite, nothing is updated and they are empty.
+
+        Several `batches` go through the model one at a time, and each counts in proportion to its frames.
+        """
         if not self.model.training:  # as a stream leaves it
             self.model.train()
-        outputs = self.model(episodes)
-        losses = self.objective(outputs)
-        if not self.optimizer.step(losses.total):
+        frames = Ranks(self.model.device).totals([sum(map(len, episodes)) for episodes in batches])
+        *shares, last_share = (count / sum(frames) for count in frames)
+        earlier = []
+        with getattr(self._scored, "no_sync", nullcontext)():  # DDP then exchanges gradients once an update
+            for episodes, share in zip(batches, shares, strict=False):
+                total, values = self._scored(episodes, generator)
+                self.optimizer.accumulate(share * total)
+                earlier.append(share * torch.stack(list(values.values())))
+        total, values = self._scored(batches[-1], generator)
+        if not self.optimizer.step(last_share * total):
             return {}
-        counts = outputs.atlas_fit.indices.flatten().bincount(minlength=len(self.atlas_usage))
-        self.atlas_usage.lerp_(counts.float(), 1 / USAGE_STEPS)
-        values = {f"{name}_loss": term for name, term in losses.terms.items()} | losses.figures
-        return dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True))
+        if (counts := self.objective.atlas_counts) is not None:
+            self.atlas_usage.lerp_(counts.float(), 1 / USAGE_STEPS)
+        means = sum(earlier, last_share * torch.stack(list(values.values())))
+        return dict(zip(values, means.tolist(), strict=True))
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that a step changes. They are not copies, so filling them restores a run."""
+        weights = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+        idle = {name: value for name, value in self.model.named_buffers() if name.endswith("atlas.idle")}
+        parts = {
+            "model": weights | idle,
+            "objective": dict(self.objective.named_buffers()),
+            "optimizer": self.optimizer.state(),
+        }
+        named = {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+        return named | {"atlas_usage": self.atlas_usage}

@@ -11,11 +11,27 @@ from lasar import mindcraft
 from lasar.embodiment import Action
 from lasar.model import NO_ACTION, Episode, Features, Question
 
-DECISION_SHARE = 0.5  # Neighbouring decisions teach much the same, so half of them buy more episodes a second.
-QUESTIONS = 5
-VIDEO_SHARE = 0.04
-MULTIPLE_CHOICE_SHARE = 0.15
 BATCHES_SORTED_TOGETHER = 8
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What one visit to an episode trains on."""
+
+    decision_share: float = 0.5  # Neighbouring decisions teach much the same, so half buy more episodes a second.
+    questions: int = 5  # at most
+    video_share: float = 0.04  # of visits, with no instruction or actions, for `Agent.observe`
+    multiple_choice_share: float = 0.15  # of questions
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.endswith("_share") and not 0 <= value <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, got {value}")
+        if self.questions < 0:
+            raise ValueError(f"questions must be 0 or more, got {self.questions}")
+
+
+DEFAULT_DRAWS = Draws()
 
 
 @dataclass(frozen=True)
@@ -34,38 +50,45 @@ class Sample:
         actions, advice = torch.tensor(episode.actions), torch.tensor(episode.advice)
         return cls(cached, actions, advice, episode.task.instruction, episode.queries)
 
-    def draw(self, random: Random) -> Episode:
+    def draw(self, random: Random, draws: Draws = DEFAULT_DRAWS) -> Episode:
         """A fresh choice of decisions, questions and wordings. Now and then it is a video: frames and nothing else."""
-        if random.random() < VIDEO_SHARE:
+        if random.random() < draws.video_share:
             nothing = torch.full_like(self.actions, NO_ACTION)
             visual = [query for query in self.queries if query.type != mindcraft.QueryType.FUTURE_LANDMARK]
-            return Episode(self.features, nothing, nothing, None, _questions(visual, random))
-        kept = torch.tensor([random.random() < DECISION_SHARE for _ in range(len(self.advice))])
+            return Episode(self.features, nothing, nothing, None, _questions(visual, random, draws))
+        kept = torch.tensor([random.random() < draws.decision_share for _ in range(len(self.advice))])
         targets = self.advice.where(kept | (self.advice == Action.STOP), NO_ACTION)
-        return Episode(self.features, self.actions, targets, self.instruction, _questions(self.queries, random))
+        return Episode(self.features, self.actions, targets, self.instruction, _questions(self.queries, random, draws))
 
 
-def batches(samples: Sequence[Sample], size: int, random: Random) -> Iterator[list[Episode]]:
-    """Endless passes over `samples`. A batch's episodes are of similar length, since attention pads to the longest."""
+def batches(
+    samples: Sequence[Sample], size: int, random: Random, draws: Draws = DEFAULT_DRAWS
+) -> Iterator[list[Episode]]:
+    """Endless passes over `samples`."""
     while True:
-        order = random.sample(samples, len(samples))
-        for start in range(0, len(order), size * BATCHES_SORTED_TOGETHER):
-            run = sorted(order[start : start + size * BATCHES_SORTED_TOGETHER], key=lambda sample: len(sample.actions))
-            groups = [run[first : first + size] for first in range(0, len(run), size)]
-            for group in random.sample(groups, len(groups)):
-                yield [sample.draw(random) for sample in group]
+        order = random.sample(range(len(samples)), len(samples))
+        for group in grouped(order, [len(sample.actions) for sample in samples], size, random):
+            yield [samples[index].draw(random, draws) for index in group]
 
 
-def _questions(queries: Sequence[mindcraft.Query], random: Random) -> list[Question]:
+def grouped(order: Sequence[int], lengths: Sequence[int], size: int, random: Random) -> Iterator[list[int]]:
+    """The episodes of `order` in batches of similar length: attention pads to the longest, and ranks wait for it."""
+    for start in range(0, len(order), size * BATCHES_SORTED_TOGETHER):
+        run = sorted(order[start : start + size * BATCHES_SORTED_TOGETHER], key=lengths.__getitem__)
+        groups = [run[first : first + size] for first in range(0, len(run), size)]
+        yield from random.sample(groups, len(groups))
+
+
+def _questions(queries: Sequence[mindcraft.Query], random: Random, draws: Draws) -> list[Question]:
     return [
         Question(
             query.step,
             random.choice(query.phrasings),
             query.answer,
-            query.options if random.random() < MULTIPLE_CHOICE_SHARE else None,
+            query.options if random.random() < draws.multiple_choice_share else None,
             key=query.key,
             template=query.template,
             region=query.region,
         )
-        for query in random.sample(queries, min(QUESTIONS, len(queries)))
+        for query in random.sample(queries, min(draws.questions, len(queries)))
     ]

@@ -58,9 +58,11 @@ class Agent:
         """Choose an action for a frame: uint8 [H,W,3] of any size, or a PIL image.
 
         The agent assumes that its last action was carried out, unless `previous_action` says what was done instead.
+        `lasar.model.NO_ACTION` says that nobody knows, as between the frames of a recording.
         """
-        done = self._last_action if previous_action is None else Action(previous_action)
-        action = Action(int(self._stream.step(self._to_camera(rgb), [done]).argmax()))
+        done = self._last_action if previous_action is None else previous_action
+        logits = self._stream.step(self._to_camera(rgb), [NO_ACTION if done == NO_ACTION else Action(done)])
+        action = Action(int(logits.argmax()))
         self._last_action, self._has_frame = action, True
         return action
 

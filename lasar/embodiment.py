@@ -1,7 +1,12 @@
 """The agent's body: what it can do and what it sees, in VLN-CE's conventions."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from enum import IntEnum
+from numbers import Integral, Real
+
+# What a value must stay under. A pinhole camera sees less than half of what is around it.
+_LIMITS = {"turn_angle": 180, "horizontal_fov": 180, "image_height": 2**14, "image_width": 2**14}
 
 
 class Action(IntEnum):
@@ -29,6 +34,18 @@ class Embodiment:
     horizontal_fov: float = 90.0
     image_height: int = 224
     image_width: int = 224
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, limit = getattr(self, field.name), _LIMITS.get(field.name, math.inf)
+            if field.type is bool:
+                if not isinstance(value, bool):
+                    raise ValueError(f"{field.name} must be true or false, got {value!r}")
+                continue
+            kind, noun = (Integral, "whole number") if field.type is int else (Real, "number")
+            if isinstance(value, bool) or not isinstance(value, kind) or not 0 < float(value) < limit:
+                bound = f" below {limit}" if field.name in _LIMITS else ""
+                raise ValueError(f"{field.name} must be a positive {noun}{bound}, got {value!r}")
 
     @property
     def actions(self) -> tuple[Action, ...]:

@@ -1,6 +1,7 @@
 """The reasoner's attention, registered with Transformers. Each call brings the `Attention` that its tokens need."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
+
+from lasar.model import flash
 
 IMPLEMENTATION = "lasar_tree"
 
@@ -25,8 +28,14 @@ class MaskedAttention:
         self.visible = visible
         self.bias: Tensor | None = None
 
+    @cached_property
+    def causal(self) -> flash.Causal | None:
+        return flash.as_causal(self.visible)
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """`query` [B,Q,H,d] over `key` and `value` [B,K,H_kv,d]."""
+        if flash.can_take(query, key, value) and self.causal is not None:
+            return self.causal(query, key, value, scale)
         # CUDA's fused kernels take a mask or grouped queries, not both. Heads that share keys become further queries.
         shared_heads = key.shape[2]
         group = query.shape[2] // shared_heads

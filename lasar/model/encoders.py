@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForDepthEstimation, ImageProcessingMixin
 from transformers.initialization import no_init_weights
 
+from lasar.model import flash
 from lasar.model.config import EncoderConfig, Grid, Preprocessing
 from lasar.model.pretrained import read_pretrained
 from lasar.model.tiny_encoder import TinyEncoder
 from lasar.model.vggt import VGGT_1B, VGGT_PREPROCESSING, VggtBackbone
+
+_DEPTH_MODELS = ("depth_anything", "prompt_depth_anything", "dpt")
 
 
 class VisionTransformer(nn.Module):
@@ -60,8 +63,9 @@ class Encoder(nn.Module):
         return ((pixels - self.mean) / self.std).to(self.dtype)
 
     def forward(self, frames: Tensor) -> Tensor:
-        features = F.adaptive_avg_pool2d(self.backbone(self.preprocess(frames)), self.grid)
-        return features.flatten(2).transpose(1, 2).contiguous()
+        with flash.for_full_attention(frames.device):
+            features = self.backbone(self.preprocess(frames))
+        return F.adaptive_avg_pool2d(features, self.grid).flatten(2).transpose(1, 2).contiguous()
 
     def compress(self) -> None:
         """Hold the linear layers' weights in 8 bits."""
@@ -80,10 +84,7 @@ class CompressedLinear(nn.Module):
 
     def __init__(self, linear: Any) -> None:
         super().__init__()
-        weight = linear.weight.detach()
-        # A row's extreme maps exactly to -128, so compressing saved weights a second time changes nothing.
-        scale = weight.gather(1, weight.abs().argmax(1, keepdim=True)) / -128
-        levels = (weight.float() / scale).nan_to_num().round().clamp(-128, 127).to(torch.int8)
+        levels, scale = _to_levels(linear.weight.detach())
         self.register_buffer("levels", levels, persistent=False)
         self.register_buffer("scale", scale, persistent=False)
         self.bias = linear.bias
@@ -94,6 +95,18 @@ class CompressedLinear(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "weight"] = self.levels.cpu() * self.scale.cpu()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        levels, scale = _to_levels(state_dict.pop(prefix + "weight").to(self.scale.dtype))
+        self.levels.copy_(levels)
+        self.scale.copy_(scale)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _to_levels(weight: Tensor) -> tuple[Tensor, Tensor]:
+    # A row's extreme maps exactly to -128, so compressing saved weights a second time changes nothing.
+    scale = weight.gather(1, weight.abs().argmax(1, keepdim=True)) / -128
+    return (weight.float() / scale).nan_to_num().round().clamp(-128, 127).to(torch.int8), scale
 
 
 def _random(config: EncoderConfig) -> Any:
@@ -111,12 +124,17 @@ def _pretrained(config: EncoderConfig, dtype: torch.dtype) -> tuple[Any, Encoder
         return VggtBackbone.from_pretrained(config.name, VGGT_1B), described
 
     whole = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
-    if whole.model_type == "depth_anything":
+    if whole.model_type in _DEPTH_MODELS and whole.backbone_config is not None:
         # Its geometry lies in a fine-tuned DINOv2; the head only decodes that into one channel.
         source = read_pretrained(AutoModelForDepthEstimation, config.name, dtype=dtype).backbone
     else:
         source = read_pretrained(AutoModel, config.name, dtype=dtype)
         source = getattr(source, "vision_model", source)
+    if "patch_size" not in source.config.to_dict() or "num_patches" in source.config.to_dict():
+        raise ValueError(
+            f"{config.name} is a {whole.model_type}, and an encoder must be a vision transformer of fixed resolution, "
+            "such as SigLIP, DINOv2 or Depth Anything"
+        )
     # SigLIP's pooling head is left out, since only patch tokens are read.
     architecture = source.config.to_diff_dict() | {"model_type": source.config.model_type, "vision_use_head": False}
     preprocessing = config.preprocessing or _published_preprocessing(config.name)
@@ -129,11 +147,21 @@ def _pretrained(config: EncoderConfig, dtype: torch.dtype) -> tuple[Any, Encoder
 
 
 def _published_preprocessing(name: str) -> Preprocessing:
+    """What the model's own processor does, read from its settings: the processor itself may need torchvision."""
     published, _ = ImageProcessingMixin.get_image_processor_dict(name)
-    size = published["crop_size" if published.get("do_center_crop") else "size"]
+    try:
+        size = published["crop_size" if published.get("do_center_crop") else "size"]
+        if isinstance(size, int):
+            size = {"shortest_edge": size}
+        height, width = (size.get(side) or size["shortest_edge"] for side in ("height", "width"))
+        normalises = published.get("do_normalize", True)
+        mean, std = (published["image_mean"], published["image_std"]) if normalises else ([0.0] * 3, [1.0] * 3)
+    except KeyError as error:
+        raise ValueError(f"the image processor of {name} has no {error}: set the encoder's preprocessing") from None
+    white = 255 * (published.get("rescale_factor", 1 / 255) if published.get("do_rescale", True) else 1)
     return Preprocessing(
-        size=(size["height"], size["width"]),
-        mean=tuple(published["image_mean"]),
-        std=tuple(published["image_std"]),
+        size=(height, width),
+        mean=tuple(level / white for level in mean),
+        std=tuple(level / white for level in std),
         resample="bilinear" if published.get("resample") == Resampling.BILINEAR else "bicubic",
     )

@@ -1,6 +1,5 @@
 """Each family of pretrained part, as a small random model in a folder laid out like the hub's."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -31,15 +30,36 @@ def dinov2_with_registers():
     return model, lambda pixels: model(pixels).last_hidden_state[:, 5:]
 
 
-def depth_anything():
+def dinov2_classifier():
+    model = transformers.Dinov2ForImageClassification(transformers.Dinov2Config(**VIT, use_swiglu_ffn=True))
+    return model, lambda pixels: model.dinov2(pixels).last_hidden_state[:, 1:]
+
+
+def dinov3():
+    model = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**VIT, num_register_tokens=4))
+    return model, lambda pixels: model(pixels).last_hidden_state[:, 5:]
+
+
+def depth_anything(family=transformers.DepthAnythingForDepthEstimation):
     backbone = transformers.Dinov2Config(**VIT, out_indices=[1], reshape_hidden_states=False)
     head = {"reassemble_hidden_size": 16, "neck_hidden_sizes": [8], "reassemble_factors": [1], "fusion_hidden_size": 8}
-    config = transformers.DepthAnythingConfig(backbone_config=backbone, patch_size=7, **head)
-    model = transformers.DepthAnythingForDepthEstimation(config)
+    config = family.config_class(backbone_config=backbone, patch_size=7, **head)
+    model = family(config)
     return model, lambda pixels: model.backbone(pixels).feature_maps[-1][:, 1:]
 
 
-@pytest.mark.parametrize("family", [siglip, dinov2_with_registers, depth_anything])
+def prompt_depth_anything():
+    return depth_anything(transformers.PromptDepthAnythingForDepthEstimation)
+
+
+def dpt_on_dinov2():
+    return depth_anything(transformers.DPTForDepthEstimation)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [siglip, dinov2_classifier, dinov2_with_registers, dinov3, depth_anything, prompt_depth_anything, dpt_on_dinov2],
+)
 @torch.no_grad()
 def test_encoders_give_their_patch_tokens_and_checkpoints_need_no_source(family, tmp_path):
     source, patch_tokens = family()
@@ -83,13 +103,47 @@ def test_a_missing_weight_is_an_error(tmp_path):
         Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Bit", {"size": {"shortest_edge": 28}, "crop_size": SQUARE}),
+        ("Bit", {"size": {"shortest_edge": 28}, "do_center_crop": False, "resample": 2}),
+        ("DINOv3ViT", {"size": SQUARE}),
+        ("DPT", {"size": SQUARE, "keep_aspect_ratio": True, "ensure_multiple_of": 14}),
+        ("DPT", {"size": SQUARE, "do_rescale": False, "image_mean": [124, 116, 104], "image_std": [58, 57, 57]}),
+        ("Siglip", {"size": SQUARE, "do_normalize": False}),
+    ],
+)
+def test_preprocessing_is_the_models_own(kind, settings, tmp_path):
+    dinov2_with_registers()[0].save_pretrained(tmp_path)
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    processor.save_pretrained(tmp_path)
+    encoder = Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32)
+    frame = torch.randint(64, 192, (45, 45, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    published = processor(Image.fromarray(frame.numpy()), return_tensors="pt").pixel_values
+    assert_close(encoder.preprocess(frame[None]), published, atol=float(1.5 / encoder.std.min()), rtol=0)
+
+
 def test_a_centre_cropping_encoder_gets_the_whole_frame_at_its_crop_size(tmp_path):
     dinov2_with_registers()[0].save_pretrained(tmp_path)
-    published = {"do_center_crop": True, "crop_size": SQUARE, "size": {"shortest_edge": 32}, "resample": 2}
-    published |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(published))
-    preprocessing = Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32).preprocessing
-    assert (preprocessing.size, preprocessing.resample) == ((28, 28), "bilinear")
+    transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE).save_pretrained(tmp_path)
+    assert Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32).preprocessing.size == (28, 28)
+
+
+def test_an_encoder_of_another_kind_is_refused(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a resnet, and an encoder must be a vision transformer"):
+        Encoder(EncoderConfig(str(tmp_path)), (4, 4), torch.float32)
+
+
+def test_weights_load_into_an_encoder_that_is_already_compressed():
+    part = EncoderConfig(architecture=VIT | {"model_type": "dinov2"}, preprocessing=Preprocessing((28, 28)))
+    source, target = (Encoder(part, (4, 4), torch.bfloat16) for _ in range(2))
+    target.compress()
+    target.load_state_dict(source.state_dict())
+    source.compress()
+    assert torch.equal(target(random_frames(1)), source(random_frames(1)))
 
 
 @pytest.mark.parametrize(("patch_embed", "width"), [("conv", 32), ("dinov2_vits14_reg", 384)])

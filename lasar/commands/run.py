@@ -1,0 +1,70 @@
+"""`lasar run`."""
+
+import json
+from argparse import Action, ArgumentParser, Namespace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+SUMMARY = "show a video or a folder of images to an agent, and print its actions and answers"
+
+
+class _Ask(Action):
+    """Collects each `--ask` as [question, options], and gives `--options` to the latest."""
+
+    def __call__(self, parser: ArgumentParser, options: Namespace, values: Any, flag: str | None = None) -> None:
+        if self.dest == "questions":
+            options.questions = [*options.questions, [values, None]]
+        elif options.questions and options.questions[-1][1] is None:
+            options.questions[-1][1] = values
+        else:
+            parser.error("each --options must follow an --ask of its own")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint folder")
+    add("source", type=Path, metavar="VIDEO_OR_FOLDER", help="a video, a folder of images or one image")
+    add("--instruction", metavar="TEXT", help="print the action that the agent would take at each frame")
+    add("--ask", action=_Ask, dest="questions", default=[], metavar="QUESTION", help="at the last frame; may repeat")
+    add("--options", action=_Ask, nargs="+", metavar="OPTION", help="the choices for the --ask before it")
+    add("--fps", type=float, default=2.0, help="frames to take from each second of a video (default: 2)")
+    add("--quantization", choices=("int8", "nf4"), help="of the reasoner (default: as it is stored)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--json", action="store_true", help="print JSON Lines")
+
+
+def run(options: Namespace) -> int:
+    if options.instruction is None and not options.questions:
+        raise ValueError("give an --instruction to follow, a question to --ask, or both")
+    from lasar.media import read_frames
+
+    frames = read_frames(options.source, options.fps)
+    first = next(frames)  # a bad source fails before the model loads
+
+    import transformers
+
+    from lasar.agent import Agent
+    from lasar.devices import choose_device
+    from lasar.model import NO_ACTION, load_model
+
+    def show(line: str, **record: Any) -> None:
+        print(json.dumps(record) if options.json else line, flush=True)
+
+    transformers.logging.disable_progress_bar()
+    model = load_model(options.checkpoint, device=choose_device(options.device), quantization=options.quantization)
+    for question, choices in options.questions:
+        model.text.question(question, choices)  # one that is too long fails before the video, and not after it
+    agent = Agent(model)
+    agent.reset(options.instruction)
+    for step, (name, rgb) in enumerate(chain([first], frames)):
+        if options.instruction is None:
+            agent.observe(rgb)
+        else:
+            # A recording does not obey the agent, so its choices must not enter its history as things done.
+            action = agent.step(rgb, previous_action=NO_ACTION).name.lower()
+            show(f"{step:5}  {name:>10}  {action}", step=step, frame=name, action=action)
+    for question, choices in options.questions:
+        answer = agent.ask(question, choices)
+        show(f"Q: {question}\nA: {answer}", question=question, answer=answer)
+    return 0

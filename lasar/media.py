@@ -1,0 +1,120 @@
+"""Upright RGB frames from a video or a folder of images, one at a time."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from natsort import natsorted, ns
+from PIL import Image, ImageOps
+
+# Named, because Pillow hands some of its other formats to outside programs.
+_FORMATS = ("AVIF", "BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_IMAGE_SUFFIXES = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+_HEIF_SUFFIXES = (".heic", ".heif")
+_TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg plays text files as films
+_HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # HLG and PQ
+_ROUNDING = 1e-3  # seconds: some containers keep times to the millisecond
+_END_SLACK = 1.0  # seconds by which a whole video's frames may end before its header says
+
+
+class Frame(NamedTuple):
+    """A picture, and where it came from: a file's name, or a time in the video."""
+
+    name: str
+    rgb: np.ndarray  # uint8 [H, W, 3]
+
+
+def read_frames(source: Path, fps: float) -> Iterator[Frame]:
+    """Every image of a folder in natural order, one image, or up to `fps` frames for each second of a video."""
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number, got {fps}")
+    if source.is_dir():
+        return map(_read_image, _images_in(source))
+    if not source.exists():
+        raise FileNotFoundError(f"there is no video or folder at {source}")
+    return map(_read_image, [source]) if _is_image(source) else _read_video(source, fps)
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in _HEIF_SUFFIXES:  # passing over them as strays would lose frames
+        raise ValueError(f"{path} is a HEIF image: convert it to JPEG or PNG")
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
+def _images_in(folder: Path) -> list[Path]:
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
+    if not (images := [path for path in paths if _is_image(path)]):
+        raise ValueError(f"{folder} holds no images; for a video, give the path of its file")
+    return natsorted(images, key=lambda path: path.stem, alg=ns.IGNORECASE)
+
+
+def _read_image(path: Path) -> Frame:
+    try:
+        with Image.open(path, formats=sorted(set(_IMAGE_SUFFIXES.values()))) as stored:
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {error}") from error
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these
+        levels = np.asarray(image)
+        if image.mode == "F" or levels.min() < 0 or levels.max() >= 2**16:
+            raise ValueError(f"the image {path} must have 8 or 16 bits a channel, but it has 32")
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
+    return Frame(path.name, np.asarray(image.convert("RGB")))
+
+
+def _read_video(path: Path, fps: float) -> Iterator[Frame]:
+    converter, latest = VideoReformatter(), None  # one converter, since it builds tables for HDR
+    try:
+        for seconds, frame in _decode(path):
+            tick = math.floor((seconds + _ROUNDING) * fps)
+            if tick != latest:
+                latest = tick
+                yield Frame(f"{seconds:.3f} s", _upright(_to_rgb(frame, converter), frame))
+    except av.FFmpegError as error:
+        raise ValueError(f"cannot read the video {path}: {error.strerror}") from error
+    if latest is None:
+        raise ValueError(f"the video {path} has no frames")
+
+
+def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Every frame, with its time in seconds since the first."""
+    # Absolute, or FFmpeg would take the "12:" of "12:30.mp4" for a protocol.
+    with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        stream = container.streams.best("video")
+        if (
+            not isinstance(stream, av.VideoStream)
+            or stream.disposition & av.stream.Disposition.attached_pic
+            or (stream.codec_context is not None and stream.codec_context.name in _TEXT_CODECS)
+        ):
+            raise ValueError(f"{path} holds no video")
+        stream.thread_type = "AUTO"
+        start, end = None, 0.0
+        for frame in container.decode(stream):
+            time = end if frame.time is None else frame.time  # a bare stream has no times
+            start = time if start is None else start
+            end = time + float((frame.duration or 0) * (stream.time_base or 0))
+            yield time - start, frame
+        promised, found = float((stream.duration or 0) * (stream.time_base or 0)), end - (start or 0)
+        if found + _END_SLACK < promised:
+            raise ValueError(f"the video {path} is cut short: it ends after {found:.1f} s of {promised:.1f} s")
+
+
+def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
+    """Phones film in HDR by default, which looks washed out until it is mapped to ordinary colours."""
+    trc, primaries = (ColorTrc.BT709, ColorPrimaries.BT709) if frame.color_trc in _HDR else (None, None)
+    return converter.reformat(frame, format="rgb24", dst_color_trc=trc, dst_color_primaries=primaries).to_ndarray()
+
+
+def _upright(rgb: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """Turn and mirror as the display matrix says: the pixel at (x, y) is shown at (a·x + c·y, b·x + d·y)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return rgb
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5]
+    if abs(b) > abs(a):
+        rgb, a, d = rgb.swapaxes(0, 1), c, b
+    return rgb[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

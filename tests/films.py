@@ -1,0 +1,44 @@
+"""Videos for tests, written as phones and cameras write them."""
+
+from fractions import Fraction
+
+import av
+from av.video.reformatter import ColorPrimaries, ColorTrc
+
+TICKS = 6000  # a second
+
+
+def film(
+    path,
+    pictures,
+    *,
+    rate=30,
+    times=None,
+    codec="libx264",
+    pixels="yuv420p",
+    matrix="ITU601",
+    hlg=False,
+    rotation=0,
+    mirrored=False,
+    options=None,
+):
+    """`rotation` is the anticlockwise turn, in degrees, that a player must give the pictures before it mirrors them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec, rate, {"x265-params": "log-level=none", "crf": "10"})
+        stream.height, stream.width = pictures[0].shape[:2]
+        stream.pix_fmt = pixels
+        stream.set_display_rotation(rotation, hflip=mirrored)
+        stream.codec_context.colorspace = {"ITU709": 1, "ITU601": 6, "BT2020": 9}[matrix]
+        if hlg:
+            stream.codec_context.color_trc = ColorTrc.ARIB_STD_B67
+            stream.codec_context.color_primaries = ColorPrimaries.BT2020
+        if times is not None:
+            stream.codec_context.time_base = Fraction(1, TICKS)
+        for index, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=pixels, dst_colorspace=matrix)
+            if times is not None:
+                frame.pts, frame.time_base = round(times[index] * TICKS), Fraction(1, TICKS)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import pytest
+import torch
+from films import film
+from PIL import Image
+from small_model import COLOURS, random_episode, random_frames, small_config, small_model, streamed_logits
+
+from lasar import Action, Agent
+from lasar.cli import main
+from lasar.model import NO_ACTION, Objective, Stream, load_model, save_model
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    model = small_model(small_config(lora_rank=4))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    save_model(model, path := tmp_path_factory.mktemp("deployed") / "checkpoint")
+    return path
+
+
+def lasar(*arguments):
+    return main([*map(str, arguments), "--device", "cpu"])
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "nf4"])
+def test_an_export_stands_alone_and_acts_the_same(checkpoint, tmp_path, monkeypatch, capsys, quantization):
+    source, out = shutil.copytree(checkpoint, tmp_path / "source"), tmp_path / "new" / "exported"
+    assert lasar("export", source, "--out", out, *(["--quantization", quantization] if quantization else [])) == 0
+    assert (quantization or "float32") in capsys.readouterr().out
+    shutil.rmtree(source)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = load_model(out)
+    assert model.reasoner.quantization == quantization
+    assert torch.equal(streamed_logits(model), streamed_logits(load_model(checkpoint, quantization=quantization)))
+
+
+def test_an_export_acts_and_then_trains(checkpoint, tmp_path):
+    lasar("export", checkpoint, "--quantization", "nf4", "--out", tmp_path / "nf4")
+    model = load_model(tmp_path / "nf4", trainable=True)
+    before = streamed_logits(model)
+    optimizer = torch.optim.SGD([value for name, value in model.named_parameters() if ".lora_" in name], 0.1)
+    Objective(model.train())(model([random_episode(model, 4)])).total.backward()
+    optimizer.step()
+    after = streamed_logits(model)
+    save_model(model, tmp_path / "tuned")
+    assert not torch.allclose(after, before)
+    torch.testing.assert_close(streamed_logits(load_model(tmp_path / "tuned")), after)
+
+
+def test_export_writes_over_nothing(checkpoint, tmp_path, capsys):
+    assert lasar("export", checkpoint, "--out", checkpoint) == 1
+    assert "nothing is written over" in capsys.readouterr().err
+    assert lasar("export", tmp_path, "--out", tmp_path / "out") == 1
+    assert "not a LASAR checkpoint" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_run_gives_the_agents_actions_and_answers(checkpoint, tmp_path, capsys, monkeypatch):
+    frames, agent = random_frames(11).numpy(), Agent.from_pretrained(checkpoint, "cpu")
+    agent.reset("go to the kitchen")
+    expected = []
+    for step, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"{step}.PNG")
+        expected.append({"step": step, "frame": f"{step}.PNG", "action": agent.step(frame, NO_ACTION).name.lower()})
+    for question, options in (("which room?", None), ("what colour?", COLOURS)):
+        expected.append({"question": question, "answer": agent.ask(question, options)})
+
+    told, step = set(), Stream.step
+    monkeypatch.setattr(Stream, "step", lambda stream, rgb, done: told.update(done) or step(stream, rgb, done))
+    questions = ["--ask", "which room?", "--ask", "what colour?", "--options", *COLOURS]
+    assert lasar("run", checkpoint, tmp_path, "--instruction", "go to the kitchen", *questions, "--json") == 0
+    assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == expected
+    assert told == {NO_ACTION}
+
+
+def test_run_watches_a_phones_video(checkpoint, tmp_path, capsys):
+    pictures = random_frames(61).numpy().repeat(2, 1).repeat(4, 2)
+    video = film(tmp_path / "IMG_0001.MOV", pictures, rate=60, rotation=-90)
+    assert lasar("run", checkpoint, video, "--instruction", "go") == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [line[1] for line in lines] == ["0.000", "0.500", "1.000"]
+    assert all(line[-1].upper() in Action.__members__ for line in lines)
+    assert lasar("run", checkpoint, video, "--ask", "what colour?", "--options", "red") == 0
+    assert capsys.readouterr().out == "Q: what colour?\nA: red\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["one.png"], "give an --instruction"),
+        (["absent.mp4", "--ask", "what?"], "no video or folder at absent.mp4"),
+        (["one.png", "--ask", "what?", "--fps", "0"], "fps must be a positive number"),
+        (["one.png", "--instruction", "go", "--ask", "what " * 600], "the question has 600 tokens"),
+    ],
+)
+def test_run_names_a_mistake_in_one_line_before_any_work(checkpoint, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (1, 1)).save("one.png")
+    assert lasar("run", checkpoint, *arguments) == 1
+    out, error = capsys.readouterr()
+    assert not out and message in error and error.count("\n") == 1
+
+
+def test_options_need_their_question(capsys):
+    with pytest.raises(SystemExit):
+        lasar("run", "checkpoint", "video", "--options", "red", "--ask", "what colour?")
+    assert "must follow an --ask" in capsys.readouterr().err

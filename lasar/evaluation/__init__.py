@@ -1,4 +1,4 @@
-"""Closed-loop rollouts, their metrics, baselines and report. Names load on first use, so that scoring needs no torch."""
+"""Closed-loop rollouts, their metrics, baselines and report. Names load on first use: scoring needs no torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -46,7 +46,6 @@ class Walk:
     Without `expert`, or a goal, there is no `advice`. A task with no reference path has no questions.
     """
 
-    view: View
     advice: Action
 
     def __init__(
@@ -75,6 +74,13 @@ class Walk:
         self._due = Counter(random.choices(range(len(task.reference)), k=questions if task.reference else 0))
         self._look()
 
+    @property
+    def view(self) -> View:
+        """What the camera sees at the current step. It is rendered only if somebody looks."""
+        if self._view is None:
+            self._view = self.simulator.render(self.poses[len(self.actions) - self.done])
+        return self._view
+
     def act(self, action: Action) -> list[Query]:
         """Ends the current step, and returns its queries: they are about its frame and earlier ones."""
         if self.done:
@@ -94,13 +100,13 @@ class Walk:
     def episode(self, labels: PixelLabels | None = None) -> Episode:
         """The record of the finished walk."""
         regions = [self.simulator.region_at(pose.position) for pose in self.poses[:-1]]
-        scene = self.simulator.scene
-        frames = np.array(self._frames, np.uint8).reshape(-1, *self.view.rgb.shape)
+        scene, body = self.simulator.scene, self.simulator.embodiment
+        frames = np.array(self._frames, np.uint8).reshape(-1, body.image_height, body.image_width, 3)
         return Episode(self.task, scene, frames, self.actions, self._advice, self.poses, regions, self.queries, labels)
 
     def _look(self) -> None:
         pose = self.poses[-1]
-        self.view = self.simulator.render(pose)
+        self._view: View | None = None
         if self._due.total():
             self._examiner.observe(pose, self.view)
         if self._keep_frames:

@@ -40,6 +40,11 @@ class Examiner:
         self._rooms_walked: list[int] = []
         self._asked: set[tuple[object, ...]] = set()
         self._asked_by_type: Counter[QueryType] = Counter()
+        # A kind that the scene has n of is a landmark n times as often, and would be the safe guess: ask of one in n.
+        kinds = Counter(thing.category for thing in self.scene.objects)
+        self._fair_landmarks = {
+            i for i in task.landmarks if random.random() * kinds[self.scene.objects[i].category] < 1
+        }
 
     def observe(self, pose: Pose, view: View) -> None:
         """Takes in the next frame."""
@@ -67,7 +72,8 @@ class Examiner:
         for kind in sorted(finders, key=lambda kind: self._asked_by_type[kind] + self.random.random()):
             if facts := [fact for fact in finders[kind]() if self._occasion(fact) not in self._asked]:
                 self._asked_by_type[kind] += 1
-                return self._word(self.random.choice(facts))
+                template = self.random.choice(sorted({fact.template for fact in facts}))
+                return self._word(self.random.choice([fact for fact in facts if fact.template == template]))
         return None
 
     def _occasion(self, fact: _Fact) -> tuple[object, ...]:
@@ -116,7 +122,10 @@ class Examiner:
             if abs(leftward) >= ANGLE_APART:
                 yield _Fact("side", names, "left" if leftward > 0 else "right", ("left", "right"), pair)
             first, second = (math.dist(self._pose.position[::2], centre[::2]) for centre in centres)
-            if abs(first - second) >= METRES_APART:
+            # Small things are only seen from close by, so their names would tell: both must show at either distance.
+            near, far = sorted((first, second))
+            share = self._objects_in_view[pair[first > second]]
+            if far - near >= METRES_APART and share * (near / far) ** 2 >= OBJECT_SEEN:
                 yield _Fact("nearer", names, names[first > second], names, pair)
 
     def _adjacencies(self) -> Iterator[_Fact]:
@@ -136,9 +145,10 @@ class Examiner:
     def _landmarks(self) -> Iterator[_Fact]:
         objects = self.scene.objects
         for room, following in itertools.pairwise(self.task.rooms):
-            named = [objects[index] for index in self.task.landmarks if objects[index].region == following]
-            if room == self._here and len(named) == 1 and self._knows_its_room():
-                yield _Fact("landmark", (), named[0].category, [thing.category for thing in objects], (following,))
+            named = [index for index in self.task.landmarks if objects[index].region == following]
+            if room == self._here and len(named) == 1 and named[0] in self._fair_landmarks and self._knows_its_room():
+                kinds = [thing.category for thing in objects]
+                yield _Fact("landmark", (), kinds[named[0]], kinds, (following,))
 
     def _knows_its_room(self) -> bool:
         """Whether the agent has seen the room that it is in, and is not standing in a doorway."""

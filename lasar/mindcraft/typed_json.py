@@ -19,12 +19,19 @@ def to_json(kind: Any, value: Any) -> bytes:
 def from_json(kind: Any, text: bytes, source: str | Path) -> Any:
     """Reads `text` as the type `kind`. An error names `source`, and the first value that is wrong."""
     try:
-        return _adapter(kind).validate_python(json.loads(text))
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+    return checked(kind, value, source)
+
+
+def checked(kind: Any, value: Any, source: str | Path) -> Any:
+    """`from_json` for a value that is already parsed."""
+    try:
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{source}: {'.'.join(map(str, first['loc'])) or 'its value'}: {first['msg']}") from None
-    except ValueError as error:
-        raise ValueError(f"{source} is not valid JSON: {error}") from None
 
 
 def _plain(value: Any) -> Any:

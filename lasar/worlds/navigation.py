@@ -25,6 +25,7 @@ class FloorMap:
         self.obstacles, self.radius = obstacles, radius
         self.room_to_move = _clearance_grid(rooms, obstacles)
         self._costs_to = lru_cache(maxsize=16)(self._flood)
+        self.waypoint = lru_cache(maxsize=128)(self._waypoint)  # turns stay on one spot, and a route is walked twice
 
     def clearance(self, spot: Spot) -> float:
         """The distance to the nearest obstacle, along x or z."""
@@ -48,7 +49,7 @@ class FloorMap:
         path = _descend(self._costs_to(goal, 0.0), *start, *goal)
         return _taut_length(self.obstacles, self.radius - SKIN, path) if len(path) else math.inf
 
-    def waypoint(self, start: Spot, goal: Spot) -> Spot:
+    def _waypoint(self, start: Spot, goal: Spot) -> Spot:
         """The farthest point of a comfortable path to the goal that can be walked to in a straight line."""
         path = _descend(self._costs_to(goal, 8.0), *start, *goal)
         if not len(path):

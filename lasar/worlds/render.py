@@ -80,11 +80,11 @@ def _render(
             off_y = min(abs(y - boxes[box, 1]), abs(y - boxes[box, 4]))
             off_z = min(abs(z - boxes[box, 2]), abs(z - boxes[box, 5]))
             if off_y <= min(off_x, off_z):
-                light = _texture(surfaces[box, 3], x, z)
+                light = texture(surfaces[box, 3], x, z)
             elif off_x <= off_z:
-                light = 0.9 * _texture(surfaces[box, 3], z, y)
+                light = 0.9 * texture(surfaces[box, 3], z, y)
             else:
-                light = 0.78 * _texture(surfaces[box, 3], x, y)
+                light = 0.78 * texture(surfaces[box, 3], x, y)
             light *= 1 - 0.025 * min(distance, 12)
             for channel in range(3):
                 rgb[v, u, channel] = surfaces[box, channel] * light
@@ -121,7 +121,7 @@ def _cover(
 
 
 @njit(cache=True, fastmath=True)
-def _texture(pattern: int, across: float, up: float) -> float:
+def texture(pattern: int, across: float, up: float) -> float:
     """The brightness of a pattern at a point of a surface. The offsets keep `int` away from zero."""
     if pattern == Pattern.TILES.value:
         return 1 - 0.12 * ((int(across * 2 + 64) + int(up * 2 + 64)) & 1)

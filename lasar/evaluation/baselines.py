@@ -1,22 +1,35 @@
 """Blind baselines, fitted to the training set, and the expert as the ceiling."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
+from typing import TYPE_CHECKING
 
-from lasar.embodiment import Action
+from lasar.embodiment import Action, Embodiment
 from lasar.evaluation.metrics import Scores, score
 from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.reader import InstructionReader
+from lasar.evaluation.rollouts import QUESTIONS, require_same_body, retrace, roll_out
 from lasar.mindcraft import Episode, Task, Walk
+from lasar.mindcraft.tasks import MAX_STEPS
+from lasar.model import ModelConfig, Stream
 from lasar.worlds import Simulator
+from lasar.worlds.interface import NoPath
+
+if TYPE_CHECKING:
+    from lasar.mindcraft.store import Record
+
+AGENT, EXPERT, NO_IMAGES, SAME_QUESTIONS = "agent", "expert", "no_images", "no_images_same_questions"
+BASELINES = "random", "forward", "common_answer", "instruction_only", NO_IMAGES, SAME_QUESTIONS
+
+Rule = Callable[[Walk], Action]
 
 
 class BlindPriors:
     """What training episodes tell without a single image."""
 
-    def __init__(self, episodes: Iterable[Episode] = ()) -> None:
+    def __init__(self, episodes: Iterable["Episode | Record"] = ()) -> None:
         self._episodes = 0
         self._actions: Counter[Action] = Counter()
         self._by_key: dict[str, Counter[str]] = defaultdict(Counter)
@@ -29,11 +42,11 @@ class BlindPriors:
     def __len__(self) -> int:
         return self._episodes
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: "Episode | Record") -> None:
         """Counts an episode's actions and answers, and keeps nothing else of it."""
         self._episodes += 1
         self._actions.update(action for action in episode.actions if action != Action.STOP)
-        self._reader.add(episode.task.instruction, episode.queries)
+        self._reader.add(episode.instruction, episode.queries)
         for query in episode.queries:
             self._by_key[query.key][query.answer] += 1
             self._by_template[query.template][query.answer] += 1
@@ -68,40 +81,80 @@ class BlindPriors:
         return self._reader.guess(instruction, asked.query, asked.options) or self.common_answer(asked)
 
 
-def compare(rollouts: Sequence[Rollout], tasks: Sequence[tuple[Simulator, Task]], priors: BlindPriors) -> Scores:
+def compare(
+    rollouts: Sequence[Rollout],
+    tasks: Sequence[tuple[Simulator, Task]],
+    priors: BlindPriors,
+    *,
+    blind: Stream | None = None,
+    questions: int = QUESTIONS,
+    max_steps: int = MAX_STEPS,
+) -> Scores:
     """The contents of `metrics.json`: the scores of the agent, the blind baselines and the expert on the same tasks.
 
-    The answering baselines are scored on the very questions that the agent was asked.
+    The answering baselines are scored on the very questions that the agent was asked. `blind` is an agent that was
+    trained without images. `questions` and `max_steps` are what `roll_out` was given.
     """
     if sorted(rollout.episode.task.id for rollout in rollouts) != sorted(task.id for _, task in tasks):
         raise ValueError("The rollouts must be of the given tasks, one each.")
     if not priors:
         raise ValueError("The priors hold no training episodes, so every baseline would score nothing.")
-    return {
-        "agent": score(rollouts),
-        "baselines": {
-            "random": _score_rule(priors.random_action, tasks),
-            "forward": _score_rule(priors.forward_action, tasks),
-            "common_answer": _score_guesses(lambda asked, _: priors.common_answer(asked), rollouts),
-            "instruction_only": _score_guesses(priors.instruction_answer, rollouts),
-        },
-        "expert": _score_rule(lambda walk: walk.advice, tasks),
+    contenders: dict[str, Iterable[Rollout]] = {AGENT: rollouts}
+    for name, rule in walking_rules(priors).items():
+        contenders[name] = [follow(rule, simulator, task, max_steps) for simulator, task in tasks]
+    if blind is not None:
+        require_blind(blind.model.config, tasks[0][0].embodiment)
+        has_options = any(asked.options for rollout in rollouts for asked in rollout.answers)
+        contenders[NO_IMAGES] = roll_out(
+            blind, tasks, questions=questions, multiple_choice=has_options, max_steps=max_steps, keep_frames=False
+        )
+        contenders[SAME_QUESTIONS] = retrace(blind, rollouts)
+    return tabulate(contenders, priors)
+
+
+def tabulate(contenders: Mapping[str, Iterable[Rollout]], priors: BlindPriors | None) -> Scores:
+    """Scores each contender's rollouts in turn, and the priors' guesses at the agent's questions."""
+    rollouts = list(contenders[AGENT])
+    others = {
+        name: score(theirs, navigation=name != SAME_QUESTIONS) for name, theirs in contenders.items() if name != AGENT
     }
+    if priors and any(rollout.answers for rollout in rollouts):
+        others["common_answer"] = _score_guesses(lambda asked, _: priors.common_answer(asked), rollouts)
+        others["instruction_only"] = _score_guesses(priors.instruction_answer, rollouts)
+    baselines = {name: others[name] for name in BASELINES if name in others}
+    return {AGENT: score(rollouts), "baselines": baselines, EXPERT: others[EXPERT]}
+
+
+def require_blind(config: ModelConfig, body: Embodiment) -> None:
+    if not config.blind:
+        raise ValueError("The blind baseline must be a model that was trained without images, and this one sees them.")
+    require_same_body(body, config.embodiment, "the blind baseline's")
+
+
+def walking_rules(priors: BlindPriors | None) -> dict[str, Rule]:
+    """The contenders that need no model."""
+    blind = {"random": priors.random_action, "forward": priors.forward_action} if priors else {}
+    return {**blind, EXPERT: _advised}
+
+
+def follow(rule: Rule, simulator: Simulator, task: Task, max_steps: int) -> Rollout:
+    """A rule's walk, for which nothing is rendered. An expert that finds no way stays at the start."""
+    try:
+        walk = Walk(simulator, task, questions=0, max_steps=max_steps, expert=rule is _advised, keep_frames=False)
+        while not walk.done:
+            walk.act(rule(walk))
+    except NoPath:
+        return follow(lambda _: Action.STOP, simulator, task, max_steps)
+    return Rollout(*measure(walk))
+
+
+def _advised(walk: Walk) -> Action:
+    return walk.advice
 
 
 def _score_guesses(guess: Callable[[Answer, str], str], rollouts: Sequence[Rollout]) -> Scores:
     def retake(rollout: Rollout) -> Rollout:
-        instruction = rollout.episode.task.instruction
-        return replace(rollout, answers=[replace(asked, text=guess(asked, instruction)) for asked in rollout.answers])
+        guesses = [replace(asked, text=guess(asked, rollout.episode.instruction)) for asked in rollout.answers]
+        return Rollout(rollout.episode, rollout.distances, guesses)
 
     return score(map(retake, rollouts), navigation=False)
-
-
-def _score_rule(choose: Callable[[Walk], Action], tasks: Sequence[tuple[Simulator, Task]]) -> Scores:
-    def follow(simulator: Simulator, task: Task) -> Rollout:
-        walk = Walk(simulator, task, questions=0)
-        while not walk.done:
-            walk.act(choose(walk))
-        return Rollout(*measure(walk))
-
-    return score(follow(simulator, task) for simulator, task in tasks)

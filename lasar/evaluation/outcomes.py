@@ -35,6 +35,7 @@ class Rollout:
     distances: list[float]  # geodesic, from each of the episode's poses to the goal; empty if there is none
     answers: list[Answer] = field(default_factory=list)
     cognitive_maps: list[np.ndarray] = field(default_factory=list)  # m_t of each step, if the agent has one
+    answers_without_recall: list[Answer] = field(default_factory=list)  # to retrospective questions, asked again
 
 
 def measure(walk: Walk) -> tuple[Episode, list[float]]:

@@ -56,8 +56,8 @@ class StreamBatch:
         done = [NO_ACTION if action is None else action for action in previous_actions]
         return list(map(Action, self.stream.step(torch.from_numpy(frames), done).argmax(1).tolist()))
 
-    def cognitive_maps(self) -> np.ndarray:
-        return _to_numpy(self.stream.cognitive_maps)
+    def cognitive_maps(self) -> np.ndarray | None:
+        return None if self.stream.cognitive_maps is None else _to_numpy(self.stream.cognitive_maps)
 
 
 def _to_numpy(maps: torch.Tensor) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Closed-loop rollouts, with questions asked along the agent's own path."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -10,11 +11,15 @@ from lasar.embodiment import Action, Embodiment
 from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.policies import Navigator, OneAgent, StreamBatch
 from lasar.mindcraft import Query, Task, Walk
+from lasar.mindcraft.queries import RETROSPECTIVE
 from lasar.mindcraft.tasks import MAX_STEPS
 from lasar.model import Stream
 from lasar.worlds import Simulator
 
 QUESTIONS = 6
+
+# One episode in one row of a batch. It yields a frame and the action before it, and is sent the next action and m_t.
+Script = Generator[tuple[np.ndarray, Action | None], tuple[Action, np.ndarray | None], Rollout]
 
 
 def roll_out(
@@ -24,40 +29,83 @@ def roll_out(
     questions: int = QUESTIONS,
     multiple_choice: bool = False,
     max_steps: int = MAX_STEPS,
+    without_recall: bool = False,
+    keep_frames: bool = True,
 ) -> Iterator[Rollout]:
     """Drives an agent, or all the rows of a stream, through tasks, and yields each rollout as it ends.
 
-    Each query is asked three times: in two of training's wordings, and in one held out of training.
+    Each query is asked three times: in two of training's wordings, and in one held out of training. `without_recall`
+    asks a stream the retrospective ones once more, with no past frames to look back at.
     """
+    if without_recall and not isinstance(agent, Stream):
+        raise ValueError("Only a lasar.model.Stream can be asked without its recall of past frames.")
     batch = StreamBatch(agent) if isinstance(agent, Stream) else OneAgent(agent)
-    body, waiting = batch.embodiment, iter(tasks)
-    running: dict[int, tuple[Walk, list[Answer], list[np.ndarray]]] = {}
+
+    def script(simulator: Simulator, task: Task, row: int) -> Script:
+        require_same_body(batch.embodiment, simulator.embodiment, "the simulator's")
+        batch.reset(row, task.instruction)
+        walk = Walk(simulator, task, questions=questions, max_steps=max_steps, expert=False, keep_frames=keep_frames)
+        answers, unaided, maps = [], [], []
+        while not walk.done:
+            action, cognitive_map = yield walk.view.rgb, walk.actions[-1] if walk.actions else None
+            if cognitive_map is not None:
+                maps.append(cognitive_map)
+            for query in walk.act(action):
+                options = query.options if multiple_choice else None
+                for question, is_held_out in _wordings(query):
+                    answers.append(Answer(query, question, options, is_held_out, batch.ask(row, question, options)))
+                    if without_recall and isinstance(agent, Stream) and query.type in RETROSPECTIVE and not is_held_out:
+                        unaided.append(replace(answers[-1], text=agent.ask(row, question, options, recall=False)))
+        return Rollout(*measure(walk), answers, maps, unaided)
+
+    return _play(batch, (partial(script, simulator, task) for simulator, task in tasks))
+
+
+def retrace(blind: Stream, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
+    """Leads an agent that sees no images along another's actions, and asks it the same questions at the same steps."""
+    batch = StreamBatch(blind)
+    nothing = np.zeros((batch.embodiment.image_height, batch.embodiment.image_width, 3), np.uint8)
+
+    def script(rollout: Rollout, row: int) -> Script:
+        batch.reset(row, rollout.episode.instruction)
+        answers = []
+        last_asked = max((asked.query.step for asked in rollout.answers), default=0)
+        for step, previous in enumerate([None, *rollout.episode.actions[:last_asked]]):
+            yield nothing, previous
+            due = [asked for asked in rollout.answers if asked.query.step == step]
+            answers += [replace(asked, text=batch.ask(row, asked.question, asked.options)) for asked in due]
+        return Rollout(rollout.episode, rollout.distances, answers)
+
+    return _play(batch, (partial(script, rollout) for rollout in rollouts))
+
+
+def require_same_body(agent: Embodiment, other: Embodiment, whose: str) -> None:
+    ours, theirs = asdict(agent), asdict(other)
+    if differences := [f"{name} is {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]]:
+        raise ValueError(f"The agent's embodiment is not {whose}: its {'; its '.join(differences)}.")
+
+
+def _play(batch: OneAgent | StreamBatch, waiting: Iterator[Callable[[int], Script]]) -> Iterator[Rollout]:
+    """Steps all rows together, and gives each the next script as soon as its own ends."""
+    frames = np.zeros((batch.size, batch.embodiment.image_height, batch.embodiment.image_width, 3), np.uint8)
+    previous: list[Action | None] = [None] * batch.size
+    running: dict[int, Script] = {}
 
     def start(row: int) -> None:
         if upcoming := next(waiting, None):
-            simulator, task = upcoming
-            _require_same_body(body, simulator.embodiment)
-            batch.reset(row, task.instruction)
-            running[row] = Walk(simulator, task, questions=questions, max_steps=max_steps), [], []
+            running[row] = upcoming(row)
+            frames[row], previous[row] = next(running[row])
 
     for row in range(batch.size):
         start(row)
     while running:
-        frames = np.zeros((batch.size, body.image_height, body.image_width, 3), np.uint8)
-        previous: list[Action | None] = [None] * batch.size
-        for row, (walk, _, _) in running.items():
-            frames[row], previous[row] = walk.view.rgb, walk.actions[-1] if walk.actions else None
-        actions, latest_maps = batch.step(frames, previous), batch.cognitive_maps()
-        for row, (walk, answers, maps) in list(running.items()):
-            if latest_maps is not None:
-                maps.append(latest_maps[row])
-            for query in walk.act(actions[row]):
-                options = query.options if multiple_choice else None
-                for question, is_held_out in _wordings(query):
-                    answers.append(Answer(query, question, options, is_held_out, batch.ask(row, question, options)))
-            if walk.done:
+        actions, maps = batch.step(frames.copy(), previous), batch.cognitive_maps()  # an agent may keep its frames
+        for row, script in list(running.items()):
+            try:
+                frames[row], previous[row] = script.send((actions[row], None if maps is None else maps[row]))
+            except StopIteration as end:
                 del running[row]
-                yield Rollout(*measure(walk), answers, maps)
+                yield end.value
                 start(row)
 
 
@@ -65,9 +113,3 @@ def _wordings(query: Query) -> list[tuple[str, bool]]:
     random = Random(f"{query.fact} {query.step}")
     other = random.choice([phrasing for phrasing in query.phrasings if phrasing != query.question])
     return [(query.question, False), (other, False), (random.choice(query.held_out_phrasings), True)]
-
-
-def _require_same_body(agent: Embodiment, simulator: Embodiment) -> None:
-    ours, theirs = asdict(agent), asdict(simulator)
-    if differences := [f"{name} is {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]]:
-        raise ValueError(f"The agent's embodiment is not the simulator's: its {'; its '.join(differences)}.")

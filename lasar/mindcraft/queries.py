@@ -17,6 +17,9 @@ class QueryType(StrEnum):
     FUTURE_LANDMARK = "L3.2"
 
 
+RETROSPECTIVE = QueryType.ATTRIBUTE_RECALL, QueryType.TEMPORAL_RECALL
+
+
 class Template(NamedTuple):
     """Wordings of one question. The held-out ones are for testing only, and use no word that training lacks."""
 
@@ -36,6 +39,16 @@ TEMPLATES = {
             "Recall the colour of the {0}.",
         ),
         ("The {0} that you saw was what colour?", "Which colour was the {0} you saw earlier?"),
+    ),
+    "place": Template(  # for scans, which record no colours
+        QueryType.ATTRIBUTE_RECALL,
+        (
+            "Which room was the {0} in?",
+            "What was the room of the {0} that you saw?",
+            "You saw the {0} earlier. What room was it in?",
+            "Recall the room that the {0} was in.",
+        ),
+        ("The {0} that you saw was in what room?", "In which room was the {0} you saw earlier?"),
     ),
     "first": Template(
         QueryType.TEMPORAL_RECALL,

@@ -40,14 +40,7 @@ class HouseSimulator:
         if action == Action.FORWARD:
             x, z = self.floor.step(_spot(position), *self._stride(yaw), slide=self.embodiment.can_slide)
             return Pose((x, position[1], z), yaw, pitch)
-        if action in (Action.LEFT, Action.RIGHT):
-            yaw += self._turn if action == Action.LEFT else -self._turn
-            return Pose(position, math.remainder(yaw, math.tau), pitch)
-        if action not in self.embodiment.actions:
-            raise ValueError(f"This embodiment cannot take action {action!r}.")
-        if action != Action.STOP:
-            pitch += self._turn if action == Action.LOOK_UP else -self._turn
-        return Pose(position, yaw, min(max(pitch, -math.pi / 2), math.pi / 2))
+        return pose.turned(action, self.embodiment)
 
     def distance(self, start: Point, goal: Point) -> float:
         return self.floor.distance(_spot(start), _spot(goal))
@@ -57,8 +50,8 @@ class HouseSimulator:
         x, z = self.floor.waypoint(here, _spot(goal))
         if (x, z) == _spot(goal) and math.dist(here, (x, z)) < ARRIVAL_STEPS * self.embodiment.step_length:
             return Action.STOP
-        if abs(pose.pitch) > 0.51 * self._turn:
-            return Action.LOOK_DOWN if pose.pitch > 0 else Action.LOOK_UP
+        if levelling := pose.levelling(self.embodiment):
+            return levelling
         wanted = pose.bearing((x, 0.0, z)) / self._turn
         if abs(wanted) < HEADING_TOLERANCE and self.floor.is_clear(here, *self._stride(pose.yaw)):
             return Action.FORWARD

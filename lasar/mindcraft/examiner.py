@@ -18,6 +18,7 @@ OBJECT_SEEN, ROOM_SEEN, GLIMPSED = 0.008, 0.02, 0.002
 # Margins that keep true answers clear of ties.
 STEPS_APART, ANGLE_APART, METRES_APART, METRES_FROM_DOOR = 3, math.radians(15), 1.0, 0.3
 OPTIONS = 4
+STOREY = -0.5, 2.8  # metres above the feet, within which an object is on the agent's own floor
 
 
 class _Fact(NamedTuple):
@@ -41,7 +42,8 @@ class Examiner:
         self._asked: set[tuple[object, ...]] = set()
         self._asked_by_type: Counter[QueryType] = Counter()
         # A kind that the scene has n of is a landmark n times as often, and would be the safe guess: ask of one in n.
-        kinds = Counter(thing.category for thing in self.scene.objects)
+        # That is so of generated instructions, which name colours. People choose a scan's landmarks otherwise.
+        kinds = Counter(thing.category for thing in self.scene.objects if thing.colour)
         self._fair_landmarks = {
             i for i in task.landmarks if random.random() * kinds[self.scene.objects[i].category] < 1
         }
@@ -62,7 +64,7 @@ class Examiner:
     def ask(self) -> Query | None:
         """A new query at this step, of the type asked least so far; None if nothing new can be asked."""
         finders = {
-            QueryType.ATTRIBUTE_RECALL: self._colours,
+            QueryType.ATTRIBUTE_RECALL: self._attributes,
             QueryType.TEMPORAL_RECALL: self._orders,
             QueryType.SELF_LOCALISATION: self._whereabouts,
             QueryType.LOCAL_RELATION: self._relations,
@@ -70,11 +72,16 @@ class Examiner:
             QueryType.FUTURE_LANDMARK: self._landmarks,
         }
         for kind in sorted(finders, key=lambda kind: self._asked_by_type[kind] + self.random.random()):
-            if facts := [fact for fact in finders[kind]() if self._occasion(fact) not in self._asked]:
+            if facts := [fact for fact in finders[kind]() if self._is_worth_asking(fact)]:
                 self._asked_by_type[kind] += 1
                 template = self.random.choice(sorted({fact.template for fact in facts}))
                 return self._word(self.random.choice([fact for fact in facts if fact.template == template]))
         return None
+
+    def _is_worth_asking(self, fact: _Fact) -> bool:
+        """In a scan, a room may have no name, and all rooms may have the same."""
+        has_choice = bool(fact.answer) and any(rival != fact.answer for rival in fact.rivals)
+        return has_choice and all(fact.arguments) and self._occasion(fact) not in self._asked
 
     def _occasion(self, fact: _Fact) -> tuple[object, ...]:
         """A fact may come up again once the agent has moved on a few steps."""
@@ -97,12 +104,16 @@ class Examiner:
             fact="/".join(map(str, (self.scene.id, template.type, *fact.subject, fact.answer))),
         )
 
-    def _colours(self) -> Iterator[_Fact]:
+    def _attributes(self) -> Iterator[_Fact]:
         colours = [thing.colour for thing in self.scene.objects if thing.colour]
         for index in self._nameable(self._first_seen, among=self._first_glimpsed):
             thing = self.scene.objects[index]
-            if thing.colour and index not in self._objects_in_view:
+            if index in self._objects_in_view:
+                continue
+            if thing.colour:
                 yield _Fact("colour", (thing.category,), thing.colour, colours, (index,))
+            elif thing.region in self._rooms_seen and thing.region in self._rooms_walked:
+                yield _Fact("place", (thing.category,), self._room(thing.region), self._other_rooms(), (index,))
 
     def _orders(self) -> Iterator[_Fact]:
         for first, second in itertools.permutations(self._nameable(self._first_seen, among=self._first_glimpsed), 2):
@@ -116,6 +127,8 @@ class Examiner:
 
     def _relations(self) -> Iterator[_Fact]:
         clear = [index for index, share in self._objects_in_view.items() if share >= OBJECT_SEEN]
+        feet = self._pose.position[1]
+        clear = [index for index in clear if STOREY[0] < self.scene.objects[index].centre[1] - feet < STOREY[1]]
         for pair in itertools.permutations(self._nameable(clear, among=self._objects_in_view), 2):
             names, centres = self._categories(*pair), [self.scene.objects[index].centre for index in pair]
             leftward = self._pose.bearing(centres[0]) - self._pose.bearing(centres[1])
@@ -133,12 +146,15 @@ class Examiner:
         if self._knows_its_room():
             beyond = [room for room in self._rooms_in_view if room in regions[self._here].neighbours]
             if len(beyond) == 1 and self._rooms_in_view[beyond[0]] >= ROOM_SEEN:
-                here = self._room(self._here)
-                yield _Fact("beyond", (here,), self._room(beyond[0]), self._other_rooms(here), (self._here,))
+                here, there = self._room(self._here), self._room(beyond[0])
+                if here != there:
+                    yield _Fact("beyond", (here,), there, self._other_rooms(here), (self._here,))
+        names_seen = Counter(map(self._room, self._rooms_seen))
         for before, middle, after in zip(walked, walked[1:], walked[2:], strict=False):
             ends = self._room(before), self._room(after)
             is_only_link = regions[before].neighbours & regions[after].neighbours == {middle}
-            if ends[0] != ends[1] and is_only_link and {before, middle, after} <= self._rooms_seen:
+            are_nameable = before != after and names_seen[ends[0]] == names_seen[ends[1]] == 1
+            if are_nameable and is_only_link and {before, middle, after} <= self._rooms_seen:
                 subject = tuple(sorted((before, after)))
                 yield _Fact("between", self._either_way(ends), self._room(middle), self._other_rooms(*ends), subject)
 
@@ -174,7 +190,7 @@ class Examiner:
         return self.scene.regions[region].name
 
     def _other_rooms(self, *named: str) -> list[str]:
-        return [region.name for region in self.scene.regions if region.name not in named]
+        return [region.name for region in self.scene.regions if region.name not in ("", *named)]
 
 
 def _shares(ids: np.ndarray) -> dict[int, float]:

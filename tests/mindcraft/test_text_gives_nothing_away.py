@@ -49,7 +49,7 @@ def guessing(houses, template, offers_options):
 
 
 @pytest.mark.parametrize("offers_options", [False, True])
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "place"])  # which is for scans
 def test_guessing_from_the_text_is_no_better_than_chance(houses, template, offers_options):
     accuracy, chance, samples = guessing(houses, template, offers_options)
     assert samples > 150

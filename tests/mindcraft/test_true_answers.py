@@ -109,7 +109,7 @@ def test_types_answers_and_options_are_balanced(cases):
     by_type = Counter(query.type for query in queries)
     assert min(by_type[kind] for kind in QueryType) > 0.08 * len(queries)
     assert all(query.options.count(query.answer) == 1 < len(set(query.options)) for query in queries)
-    for template in TEMPLATES:
+    for template in TEMPLATES.keys() - {"place"}:  # which is for scans
         asked = [query for query in queries if query.template == template]
         is_binary, noise = template in ("first", "side", "nearer"), 1.5 / math.sqrt(len(asked))
         answers = Counter(q.arguments.index(q.answer) if q.answer in q.arguments else q.answer for q in asked)

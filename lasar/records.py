@@ -1,6 +1,9 @@
-"""JSON Lines files whose records have ids, such as questions and predictions."""
+"""JSON and JSON Lines files whose records have ids, such as questions and predictions."""
 
+import gzip
 import json
+import zlib
+from collections import Counter
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +11,33 @@ from typing import Any
 Record = dict[str, Any]
 
 
+def read_unzipped(path: Path) -> bytes:
+    """The content of a file that may be gzipped. Its name does not tell: browsers unzip a download and keep the .gz."""
+    content = path.read_bytes()
+    try:
+        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+
+
+def read_document(path: Path) -> Any:
+    """The value of a JSON file, gzipped or not. A repeated key, of which `json` would keep the last, is an error."""
+    content = read_unzipped(path)
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(f"duplicate id or key {Counter(key for key, _ in pairs).most_common(1)[0][0]}")
+    return record
+
+
 def read_json_lines(path: Path) -> dict[str, Record]:
     """The file's objects in order, each under the place that an error should name: "FILE, line N"."""
-    content = path.read_bytes()
+    content = read_unzipped(path)
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeError as error:

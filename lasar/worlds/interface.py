@@ -23,6 +23,33 @@ class Pose(NamedTuple):
         x, _, z = self.position
         return math.remainder(math.atan2(x - point[0], z - point[2]) - self.yaw, math.tau)
 
+    def ahead(self, metres: float) -> Point:
+        """The point that far forward, if nothing is in the way."""
+        x, y, z = self.position
+        return x - metres * math.sin(self.yaw), y, z - metres * math.cos(self.yaw)
+
+    def turned(self, action: Action, body: Embodiment) -> "Pose":
+        """The pose after an action that leaves the body where it is."""
+        position, yaw, pitch = self
+        turn = math.radians(body.turn_angle)
+        if action in (Action.LEFT, Action.RIGHT):
+            return Pose(position, math.remainder(yaw + (turn if action == Action.LEFT else -turn), math.tau), pitch)
+        if action not in body.actions:
+            raise ValueError(f"This embodiment cannot take action {action!r}.")
+        if action in (Action.LOOK_UP, Action.LOOK_DOWN):
+            pitch += turn if action == Action.LOOK_UP else -turn
+        return Pose(position, yaw, min(max(pitch, -math.pi / 2), math.pi / 2))
+
+    def levelling(self, body: Embodiment) -> Action | None:
+        """The action that brings the camera nearer to level, unless it is as near as it gets."""
+        if abs(self.pitch) > 0.51 * math.radians(body.turn_angle):
+            return Action.LOOK_DOWN if self.pitch > 0 else Action.LOOK_UP
+        return None
+
+
+class NoPath(ValueError):
+    """The expert cannot get to its goal."""
+
 
 class View(NamedTuple):
     """One camera frame. Only `rgb` may reach the agent."""
@@ -35,7 +62,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """A room, and the rooms that open onto it."""
+    """A room, and the rooms that open onto it. A scan's rooms may share a name, and an unlabelled one has none."""
 
     name: str
     low: Point
@@ -80,7 +107,7 @@ class Simulator(Protocol):
         """The length of the shortest walk; infinite if there is none."""
 
     def advise(self, pose: Pose, goal: Point) -> Action:
-        """The expert's next action towards a goal, from any pose."""
+        """The expert's next action towards a goal, from any pose. Raises `NoPath` if it cannot get there."""
 
     def region_at(self, point: Point) -> int:
         """The index of the region that holds a point, or −1."""

@@ -7,37 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from lasar.evaluation.charts import Curves, draw_atlas_usage, draw_cognitive_maps, draw_curves
 from lasar.evaluation.metrics import Scores, is_success
 from lasar.evaluation.outcomes import Rollout
-from lasar.mindcraft import QueryType
+from lasar.evaluation.replays import choose_replays, floor_plan, shrink
+from lasar.evaluation.tables import CONTENDERS, METRES, TABLES, contenders_of
+from lasar.folders import atomically
 
-REPLAYS_PER_OUTCOME = 4
-
-# Each table's rows: the metric's key, its name and what it means.
-TABLES = {
-    "Navigation": [
-        ("sr", "SR", "stopped within 3 m of the goal"),
-        ("spl", "SPL", "success, weighted by path length"),
-        ("os", "OS", "came within 3 m"),
-        ("ndtw", "nDTW", "fidelity to the route"),
-        ("sdtw", "SDTW", "nDTW of successes"),
-        ("ne", "NE", "metres from the goal; lower is better"),
-    ],
-    "Questions": [
-        ("qa_acc", "QA-Acc", "correct answers"),
-        *((f"qa_acc_{kind}", kind.value, kind.name.lower().replace("_", " ")) for kind in QueryType),
-        ("qa_acc_held_out", "QA-Acc, held out", "in wordings never trained on"),
-        ("gca", "GCA", "QA-Acc in successful episodes"),
-        ("cmc", "CMC", "two wordings agree; any constant answer scores 100"),
-        ("cmc_held_out", "CMC, held out", "one of the two was never trained on"),
-        ("sr_at_wa", "SR@WA", "SR in episodes with a wrong answer"),
-    ],
-}
+MAX_LOSSLESS_PIXELS = 128  # a side; a smaller frame is shown enlarged, where any loss would show
 
 
 def write_report(
@@ -49,23 +29,22 @@ def write_report(
     atlas_usage: Sequence[float] = (),
     facts: Mapping[str, object] | None = None,
 ) -> None:
-    """Writes the scores of `compare`, charts, and the first few successes and failures to replay.
+    """Writes the scores of `compare`, charts, and the first few successes and failures that have frames.
 
     `curves` holds (step, value) series by name, `atlas_usage` a count for each code, and `facts` anything else
     worth stating about the run. All text is escaped.
     """
-    contenders = {"agent": metrics["agent"], **metrics["baselines"], "expert": metrics["expert"]}
-    tables = {
-        title: {name: scores for name, scores in contenders.items() if rows[0][0] in scores}
+    contenders = contenders_of(metrics)
+    tables = [
+        (title, rows, {name: scores for name, scores in contenders.items() if rows[0][0] in scores})
         for title, rows in TABLES.items()
-    }
+    ]
     memory_charts = {}
     if sum(atlas_usage):
         memory_charts["Atlas usage"] = draw_atlas_usage(atlas_usage)
     if any(rollout.cognitive_maps for rollout in rollouts):
         memory_charts["Cognitive maps"] = draw_cognitive_maps(rollouts)
-    successes = [rollout for rollout in rollouts if is_success(rollout)][:REPLAYS_PER_OUTCOME]
-    failures = [rollout for rollout in rollouts if not is_success(rollout)][:REPLAYS_PER_OUTCOME]
+    replays = choose_replays([rollout for rollout in rollouts if len(rollout.episode.frames)])
 
     templates = Environment(loader=PackageLoader("lasar.evaluation", "."), autoescape=True, undefined=StrictUndefined)
     templates.filters["base64"] = _base64
@@ -73,20 +52,22 @@ def write_report(
         episodes=metrics["agent"]["episodes"],
         facts=facts or {},
         tables=tables,
-        rows=TABLES,
+        measured={key for scores in contenders.values() for key in scores},
+        metres=METRES,
+        glossary={name: CONTENDERS[name] for name in contenders if name in CONTENDERS},
         training_chart=draw_curves(curves) if curves else None,
         memory_charts=memory_charts,
-        replays=[_replay(rollout) for rollout in successes + failures],
+        replays=[_replay(rollout) for rollout in replays],
     )
-    Path(path).write_text(page, encoding="utf-8")
+    with atomically(Path(path)) as partial:
+        partial.write_text(page, encoding="utf-8")
 
 
 def _replay(rollout: Rollout) -> dict[str, Any]:
     episode = rollout.episode
-    corners = np.array([corner[::2] for room in episode.scene.regions for corner in (room.low, room.high)])
     steps = [
         {
-            "frame": _base64(_png(frame)),
+            "frame": _base64(_webp(shrink(frame))),
             "x": round(pose.position[0], 2),
             "z": round(pose.position[2], 2),
             "yaw": round(math.degrees(pose.yaw)),
@@ -96,18 +77,17 @@ def _replay(rollout: Rollout) -> dict[str, Any]:
     ]
     return {
         "task": episode.task,
-        "scene": episode.scene,
+        "plan": floor_plan(episode),
         "is_success": is_success(rollout),
         "error": rollout.distances[-1],
         "answers": rollout.answers,
-        "bounds": [*(corners.min(0) - 0.2), *(np.ptp(corners, axis=0) + 0.4)],
         "steps": steps,
     }
 
 
-def _png(frame: np.ndarray) -> bytes:
+def _webp(picture: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(frame).save(buffer, "PNG")
+    picture.save(buffer, "WEBP", lossless=max(picture.size) <= MAX_LOSSLESS_PIXELS, quality=60)
     return buffer.getvalue()
 
 

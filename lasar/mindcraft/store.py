@@ -23,6 +23,7 @@ from lasar.folders import atomically, claim_or_resume, read_json, write_json
 from lasar.mindcraft.episodes import Episode
 from lasar.mindcraft.queries import Query
 from lasar.mindcraft.typed_json import from_json, to_json
+from lasar.mindcraft.workers import sweep
 from lasar.worlds import Pose
 
 FORMAT_VERSION = 1
@@ -157,6 +158,7 @@ class StoreWriter:
 
     def finish(self) -> Store:
         """Indexes every episode that is written, in the order of their numbers."""
+        sweep(self.path / EPISODES)
         entries = []
         for number in sorted(int(file.stem) for file in (self.path / EPISODES).glob("*.zip") if file.stem.isdecimal()):
             with _reading(_file(self.path, number)) as archive:

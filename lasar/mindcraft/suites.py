@@ -21,8 +21,12 @@ class Suite(Protocol):
     def split(self) -> str: ...
 
     @property
+    def has_goals(self) -> bool:
+        """False for a benchmark's test split, which only its leaderboard can score."""
+
+    @property
     def settings(self) -> Mapping[str, Any]:
-        """JSON that tells these tasks from any others, so that a resumed job never mixes two suites."""
+        """JSON that names the `world` and tells these tasks from any others, so that no job mixes two suites."""
 
     @property
     def groups(self) -> Sequence[Sequence[str]]:
@@ -40,6 +44,7 @@ class Houses:
     embodiment: Embodiment
     episodes: int
     seed: int = 0
+    has_goals = True
 
     def __post_init__(self) -> None:
         if not 1 <= self.episodes <= HOUSES_PER_SEED:

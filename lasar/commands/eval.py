@@ -1,0 +1,115 @@
+"""`lasar eval`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lasar.options import SCANS, add_scan_arguments, given, open_scans, refuse
+
+if TYPE_CHECKING:
+    from lasar.evaluation import Rollout
+    from lasar.evaluation.job import Evaluation
+
+SUMMARY = "score a checkpoint against blind baselines and the expert, in generated houses or on a benchmark"
+
+EPISODES = 200
+JOB = "blind", "training_data", "questions", "multiple_choice", "max_steps", "batch_size", "workers"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint folder")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder, or one to resume or extend")
+    add("--quantization", choices=("int8", "nf4"), help="of the reasoner (default: as it is stored)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add = parser.add_argument_group("rollouts").add_argument
+    add("--episodes", type=int, metavar="N", help=f"how many (default: {EPISODES} houses, or all of a VLN-CE file)")
+    add("--questions", type=int, metavar="N", help="at most this many an episode, each in three wordings (default: 6)")
+    add("--multiple-choice", action="store_true", default=None, help="offer options (default: free answers)")
+    add("--max-steps", type=int, metavar="N", help="of an episode (default: 500)")
+    add("--blind", type=Path, metavar="CHECKPOINT", help="an agent trained without images, as another baseline")
+    add("--training-data", type=Path, metavar="STORE", help="fit the blind baselines to it; houses need none")
+    add("--batch-size", type=int, metavar="N", help="episodes that each process runs at once (default: 16)")
+    add("--workers", type=int, metavar="N", help="processes, each with a copy of the model (default: 1)")
+    add("--replay", metavar="EPISODE", help="also save this episode, such as test-7, as an animation: replay.webp")
+    add = parser.add_argument_group("generated houses, the default").add_argument
+    add("--split", choices=("val", "test"), help="(default: test)")
+    add("--seed", type=int, help="no two share a house; the demo is tested in those of 0 (default: 0)")
+    add_scan_arguments(parser)
+    add = parser.add_argument_group("VSI-Bench, in place of rollouts").add_argument
+    add("--vsibench", type=Path, metavar="FILE", help="its questions, as Parquet or JSON Lines")
+    add("--videos", type=Path, metavar="DIR", help="the folder that holds DATASET/SCENE_NAME.mp4")
+    add("--fps", type=float, help="frames to take from each second of a video (default: 2)")
+
+
+def run(options: Namespace) -> int:
+    if options.vsibench:
+        return _run_vsibench(options)
+    refuse(options, "without --vsibench", "videos", "fps")
+    refuse(options, *(("with --vlnce", "split", "seed") if options.vlnce else ("without --vlnce", *SCANS)))
+
+    from lasar.evaluation.job import Evaluation
+    from lasar.mindcraft import Houses
+    from lasar.model.checkpoint import load_config
+
+    body, episodes = load_config(options.checkpoint).embodiment, options.episodes
+    scans = open_scans(options, body) if options.vlnce else None
+    suite = scans or Houses(
+        options.split or "test", body, EPISODES if episodes is None else episodes, options.seed or 0
+    )
+    job = Evaluation(options.checkpoint, suite, options.out, **given(options, *JOB, "quantization", "device"))
+    if options.replay not in (None, *job.task_ids):
+        raise ValueError(f"there is no episode {options.replay!r} to replay; the first is {job.task_ids[0]!r}")
+
+    rollouts = job.run()
+    if suite.has_goals:
+        _score(job, rollouts)
+    if scans:
+        from lasar.evaluation.leaderboard import write_leaderboard
+
+        walks = {rollout.episode.task.id: (rollout.episode.poses, rollout.episode.actions) for rollout in rollouts}
+        print(f"For the leaderboard: {write_leaderboard(job.out, scans, walks)}")
+    if options.replay:
+        from lasar.evaluation.animation import save_replay
+
+        save_replay(job.out / "replay.webp", job.with_frames(rollouts[job.task_ids.index(options.replay)]))
+        print(f"The replay of {options.replay}: {job.out / 'replay.webp'}")
+    return 0
+
+
+def _score(job: "Evaluation", rollouts: list["Rollout"]) -> None:
+    from lasar.evaluation import is_success, write_report
+    from lasar.evaluation.answers import write_answers
+    from lasar.evaluation.replays import choose_replays
+    from lasar.evaluation.tables import print_scores
+    from lasar.folders import write_json
+
+    write_json(job.out / "metrics.json", metrics := job.metrics(rollouts))
+    if any(rollout.answers for rollout in rollouts):
+        write_answers(job.out / "answers.jsonl", ((r.episode.task.id, r.answers, is_success(r)) for r in rollouts))
+    replays = {rollout.episode.task.id: job.with_frames(rollout) for rollout in choose_replays(rollouts)}
+    facts = {
+        "Checkpoint": job.checkpoint,
+        "Tasks": f"{job.suite.settings['world']}, {job.suite.split}",
+        "Answers": "multiple choice" if job.multiple_choice else "free text",
+        "Quantization": job.quantization or "as stored",
+    }
+    shown = [replays.get(rollout.episode.task.id, rollout) for rollout in rollouts]
+    write_report(job.out / "report.html", metrics, shown, facts=facts)
+    print_scores(metrics)
+    print(f"Intervals, question types and replays: {job.out / 'report.html'}")
+
+
+def _run_vsibench(options: Namespace) -> int:
+    from lasar.evaluation.vsibench import evaluate
+
+    refuse(options, "with --vsibench", "episodes", "replay", "split", "seed", *JOB, *SCANS)
+    if options.videos is None:
+        raise ValueError("--vsibench needs --videos, the folder that holds DATASET/SCENE_NAME.mp4")
+    settings = given(options, "device", "quantization", "fps")
+    scores = evaluate(options.checkpoint, options.vsibench, options.videos, options.out, **settings)
+    for task, value in scores.items():
+        if isinstance(value, float):
+            print(f"{100 * value:5.1f}  {task}")
+    print(f"The predictions: {options.out / 'predictions.jsonl'}")
+    return 0

@@ -11,8 +11,9 @@ Transformers renames its modules from one release to the next, so its models are
 
 import json
 import os
-import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from lasar.folders import PARTIAL
 from lasar.model.config import ModelConfig, Quantization, ReasonerConfig
 from lasar.model.network import Lasar
 from lasar.model.reasoner import is_adapter
@@ -33,18 +35,13 @@ ENCODERS = ("semantic", "geometric")
 
 def save_model(model: Lasar, path: str | Path) -> None:
     """Write a checkpoint to a new or empty folder. It appears whole or not at all, and never replaces anything."""
-    path = Path(path).resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} already exists; a checkpoint is never written over")
     config = replace(
         model.config,
         semantic=model.semantic.config,
         geometric=model.geometric.config,
         reasoner=ReasonerConfig(REASONER, lora_rank=model.config.reasoner.lora_rank),
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-        draft = Path(scratch, "checkpoint")
+    with new_folder(Path(path)) as draft:
         model.reasoner.save_base(draft / REASONER)
         for name in _encoder_folders(config):
             encoder = getattr(model, name)
@@ -53,9 +50,21 @@ def save_model(model: Lasar, path: str | Path) -> None:
         save_file({key: value.contiguous() for key, value in _own_weights(model).items()}, draft / WEIGHTS)
         description = {"format_version": FORMAT_VERSION, "config": asdict(config)}
         (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only once it is whole and on the disk."""
+    path = path.resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists; a checkpoint is never written over")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent) as scratch:
+        (draft := Path(scratch, "draft")).mkdir()
+        yield draft
         for written in (draft, *draft.rglob("*")):
             if written.suffix == ".safetensors":
-                shutil.copymode(draft / CONFIG, written)  # safetensors ignores the umask and shuts colleagues out
+                written.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask and shuts colleagues out
             _sync(written)
         draft.rename(path)
     _sync(path.parent)
@@ -95,19 +104,51 @@ def load_model(
 ) -> Lasar:
     """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
     config = load_config(path)
-    try:
-        with no_init_weights():
-            model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
+    with _reading(path), no_init_weights():
+        model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
         weights = load_file(Path(path, WEIGHTS))
+    _set_weights(model, weights, f"the weights in {path} do not fit its {CONFIG}")
+    return model if trainable else model.prepare_for_inference()
+
+
+def adapt_model(
+    path: str | Path,
+    config: ModelConfig,
+    *,
+    device: torch.device | str = "cpu",
+    quantization: Quantization | None = None,
+) -> Lasar:
+    """A checkpoint's weights, to train on, under a changed copy of its `load_config`.
+
+    Adapters and actions that the checkpoint lacks start afresh. Any other change of shape is refused.
+    """
+    with _reading(path):
+        model = Lasar(config, device=device, quantization=quantization)
+        weights = load_file(Path(path, WEIGHTS))
+    for key, fresh in _own_weights(model).items():
+        if is_adapter(key) and key not in weights:
+            weights[key] = fresh
+        elif key.startswith("action_head.") and key in weights:  # looking up and down come last
+            weights[key] = torch.cat([weights[key], fresh.cpu()[len(weights[key]) :]])[: len(fresh)]
+    _set_weights(model, weights, f"the weights in {path} do not fit the changed model")
+    return model
+
+
+@contextmanager
+def _reading(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except SafetensorError as error:
         raise ValueError(f"the checkpoint {path} has damaged weights: {error}") from error
     except json.JSONDecodeError as error:
         raise ValueError(f"the checkpoint {path} has a damaged JSON file: {error}") from error
 
+
+def _set_weights(model: Lasar, weights: dict[str, Tensor], complaint: str) -> None:
     expected = _own_weights(model)
     for key in sorted(expected.keys() | weights.keys()):
         if key not in weights or key not in expected or weights[key].shape != expected[key].shape:
-            raise ValueError(f"the weights in {path} do not fit its {CONFIG}, starting with {key}")
+            raise ValueError(f"{complaint}, starting with {key}")
     # Not `load_state_dict` on the whole: quantized layers refuse a state that leaves them out.
     for name, part in model.named_children():
         own = {key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")}
@@ -116,7 +157,6 @@ def load_model(
                 part.get_parameter(key).detach().copy_(value)
         elif own:
             part.load_state_dict(own)
-    return model if trainable else model.prepare_for_inference()
 
 
 def _own_weights(model: Lasar) -> dict[str, Tensor]:

@@ -80,12 +80,15 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a step changes. They are not copies, so filling them restores a run."""
-        weights = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
-        idle = {name: value for name, value in self.model.named_buffers() if name.endswith("atlas.idle")}
-        parts = {
-            "model": weights | idle,
-            "objective": dict(self.objective.named_buffers()),
-            "optimizer": self.optimizer.state(),
+        return {
+            **changing_tensors(self.model),
+            **dict(self.objective.named_buffers("objective")),
+            **{f"optimizer.{name}": tensor for name, tensor in self.optimizer.state().items()},
+            "atlas_usage": self.atlas_usage,
         }
-        named = {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
-        return named | {"atlas_usage": self.atlas_usage}
+
+
+def changing_tensors(model: Lasar) -> dict[str, Tensor]:
+    """The weights that train, and the atlas's record of its idle codes."""
+    weights: dict[str, Tensor] = {name: value for name, value in model.named_parameters("model") if value.requires_grad}
+    return weights | {name: value for name, value in model.named_buffers("model") if name.endswith("atlas.idle")}

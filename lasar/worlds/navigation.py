@@ -9,6 +9,8 @@ from functools import lru_cache
 import numpy as np
 from numba import njit
 
+from lasar.worlds.interface import NoPath
+
 CELL = 0.1
 PERSONAL_SPACE = 0.35  # The expert keeps this far from obstacles where it can.
 CROWDED = 0.55  # Nearer to an obstacle than this, a step costs the expert more.
@@ -53,7 +55,7 @@ class FloorMap:
         """The farthest point of a comfortable path to the goal that can be walked to in a straight line."""
         path = _descend(self._costs_to(goal, 8.0), *start, *goal)
         if not len(path):
-            raise ValueError(f"No path leads from (x, z) = {start} to {goal}.")
+            raise NoPath(f"No path leads from (x, z) = {start} to {goal}.")
         margin = min(PERSONAL_SPACE, self.clearance(start) - SKIN, self.clearance(goal) - SKIN)
         x, z = path[_farthest_visible(self.obstacles, margin, path, 0)].tolist()
         return x, z

@@ -1,0 +1,67 @@
+"""`lasar score`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+SUMMARY = "score anybody's predictions, with no model or simulator"
+IDS_SHOWN = 10
+METRES = "ne", "path_length"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
+
+    def add(name: str, summary: str, predictions: str) -> ArgumentParser:
+        benchmark = benchmarks.add_parser(name, help=summary, description=summary)
+        benchmark.add_argument("--predictions", type=Path, metavar="F", required=True, help=predictions)
+        benchmark.add_argument("--json", action="store_true", help="print one JSON object, with scores as fractions")
+        return benchmark
+
+    vlnce = add("vlnce", "score paths in R2R-CE or RxR-CE", "a file in either leaderboard's format")
+    vlnce.add_argument("--episodes", type=Path, metavar="F", required=True, help="the split: val_unseen.json.gz, say")
+    vlnce.add_argument("--ground-truth", type=Path, metavar="F", help="its expert paths (default: the _gt file by it)")
+    vlnce.add_argument(
+        "--scenes", type=Path, metavar="DIR", help="the folder that holds mp3d: adds the geodesic metrics (habitat-sim)"
+    )
+    vlnce.add_argument("--language", nargs="+", default=(), metavar="TAG", help="RxR's, such as en (default: all)")
+    vsibench = add("vsibench", "score answers to VSI-Bench", "JSON Lines of id and prediction")
+    vsibench.add_argument("--questions", type=Path, metavar="F", required=True, help="Parquet or JSON Lines")
+    add("mindcraft", "score answers to MindCraft", "answers.jsonl from lasar eval, or the published evaluation's JSON")
+
+
+def run(options: Namespace) -> int:
+    scores = _score(options)
+    print(json.dumps(scores) if options.json else _table(scores))
+    if options.benchmark == "vlnce" and not options.scenes and not options.json:
+        print("ne, os, sr, spl and sdtw are measured along the floor: they need --scenes.")
+    return 0
+
+
+def _score(options: Namespace) -> Mapping[str, Any]:
+    if options.benchmark == "vlnce":
+        from lasar.evaluation import leaderboard
+
+        files = options.episodes, options.predictions, options.ground_truth, options.scenes
+        return leaderboard.score_files(*files, options.language)
+    if options.benchmark == "vsibench":
+        from lasar.evaluation import vsibench
+
+        return vsibench.score_files(options.questions, options.predictions)
+    from lasar.evaluation import answers
+
+    return answers.score_file(options.predictions)
+
+
+def _table(scores: Mapping[str, Any]) -> str:
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    width, lines = max(map(len, numbers)), []
+    for name, value in numbers.items():
+        shown = f"{value:,}" if isinstance(value, int) else f"{value:.2f} m" if name in METRES else f"{value:.1%}"
+        lines.append(f"{name:<{width}}  {shown:>8}")
+    if missing := scores["missing_ids"]:
+        more = f" and {len(missing) - IDS_SHOWN:,} more" if missing[IDS_SHOWN:] else ""
+        lines.append(f"Counted as failures, for they have no prediction: {', '.join(missing[:IDS_SHOWN])}{more}.")
+    return "\n".join(lines)

@@ -1,0 +1,97 @@
+"""MindCraft's predictions file: JSON Lines of episodes, under the names that the published evaluation uses."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import StrictBool
+
+from lasar.evaluation.metrics import Scores, answer_ratios, pool
+from lasar.evaluation.outcomes import Answer, normalise
+from lasar.folders import atomically
+from lasar.mindcraft.published import read_query
+from lasar.mindcraft.typed_json import checked
+from lasar.records import Record, places_by_id, read_document, read_json_lines, read_unzipped
+
+# All that the published evaluation keeps of a query on which the model failed, beside its type.
+FAILED = {"query_timestep": 0, "question": "", "ground_truth_answer": "?"}
+
+
+@dataclass(frozen=True)
+class _Episode:
+    predictions: list[dict[str, Any]]
+    scene_id: str = ""
+    success: StrictBool | None = None
+
+
+def write_answers(path: Path, episodes: Iterable[tuple[str, Sequence[Answer], bool | None]]) -> None:
+    """Each episode is its id, its answers, and whether its navigation succeeded, if that is known."""
+    with atomically(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for name, answers, success in episodes:
+            predictions = [_fields(number, answer) for number, answer in enumerate(answers)]
+            print(json.dumps({"episode_id": name, "success": success, "predictions": predictions}), file=file)
+
+
+def score_file(path: Path) -> Scores:
+    """Also takes the same episodes as one JSON array, as the published evaluation writes them."""
+    records = _read_records(path)
+    episodes, missing = [], []
+    for name, place in sorted(places_by_id(records, "episode_id").items()):
+        episode: _Episode = checked(_Episode, records[place], place)
+        numbered = {
+            f"{place}, prediction {number + 1}": {"query_idx": number, **fields}
+            for number, fields in enumerate(episode.predictions)
+        }
+        answers = []
+        for index, where in places_by_id(numbered, "query_idx").items():
+            try:
+                answers.append(_answer(numbered[where], episode.scene_id or name, name))
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+            if numbered[where].get("predicted_answer") is None:
+                missing.append(f"{name}/{index}")
+        episodes.append((answers, episode.success))
+    if not (count := sum(len(answers) for answers, _ in episodes)):
+        raise ValueError(f"{path} holds no predictions")
+    return pool(answer_ratios(episodes)) | {"questions": count, "missing": len(missing), "missing_ids": missing}
+
+
+def _read_records(path: Path) -> dict[str, Record]:
+    if not re.match(rb"[^[{]*\[", read_unzipped(path)):
+        return read_json_lines(path)
+    episodes = checked(list[dict[str, Any]], read_document(path), path)
+    return {f"{path}, episode {number}": episode for number, episode in enumerate(episodes, start=1)}
+
+
+def _fields(number: int, answer: Answer) -> Record:
+    query = answer.query
+    return {
+        "query_idx": number,
+        "query_type": query.type,
+        "query_timestep": query.step,
+        "question": answer.question,
+        "options": answer.options or (),
+        "ground_truth_answer": query.answer,
+        "predicted_answer": answer.text,
+        "fact": query.fact,
+        "held_out": answer.is_held_out,
+    }
+
+
+def _answer(fields: Record, scene: str, episode: str) -> Answer:
+    query = read_query(
+        FAILED | fields if "error" in fields else fields, scene, episode, answer_key="ground_truth_answer"
+    )
+    text = "" if (said := fields.get("predicted_answer")) is None else str(said)
+    if not normalise(query.answer):
+        raise ValueError("its ground_truth_answer is empty")
+    if type(is_held_out := fields.get("held_out", False)) is not bool:
+        raise ValueError(f"held_out must be true or false, got {is_held_out!r}")
+    # The published prompt letters the options, and asks for a letter. Those of `lasar eval`, which has a fact, do not.
+    letter = re.fullmatch(r"\(?([a-z])\)?", normalise(text))
+    if letter and "fact" not in fields and normalise(text) not in map(normalise, query.options):
+        text = dict(zip("abcdefghij", query.options, strict=False)).get(letter[1], text)
+    return Answer(query, query.question, query.options or None, is_held_out, text)

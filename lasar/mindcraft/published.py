@@ -1,0 +1,135 @@
+"""The published MindCraft episodes, one folder each with a `data.npz`, and their import into a store."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+from joblib import Parallel, delayed
+from PIL import Image
+from rich.progress import track
+
+from lasar.embodiment import Action, Embodiment
+from lasar.mindcraft.pickles import plain, read_member
+from lasar.mindcraft.queries import Query, QueryType
+from lasar.mindcraft.store import Record, Store, StoreWriter
+from lasar.mindcraft.vlnce import BODIES
+
+ARCHIVE = "data.npz"
+MEMBERS = "observations", "actions", "instruction", "scene_id", "mindcraft_queries"
+# What a query is about, among its metadata. With the scene and the true answer, that is the fact which CMC compares.
+SUBJECTS = {
+    QueryType.ATTRIBUTE_RECALL: ("probe_object_id",),
+    QueryType.TEMPORAL_RECALL: ("object_A_id", "object_B_id"),
+    QueryType.LOCAL_RELATION: ("object_A_id", "object_B_id"),
+    QueryType.ADJACENCY: ("query_room",),
+    QueryType.FUTURE_LANDMARK: ("landmark_room",),
+}
+
+
+def import_episodes(
+    source: Path, out: Path, split: str, embodiment: Embodiment | None = None, workers: int = 1
+) -> Store:
+    """Copies every episode under `source` into the store `out`, or resumes doing so.
+
+    The files do not say what body recorded them. The default is R2R's, at the size of the first episode's frames.
+    """
+    folders = sorted(folder for folder in source.glob("[!.]*") if folder.is_dir())
+    archives = {number: folder / ARCHIVE for number, folder in enumerate(folders) if (folder / ARCHIVE).is_file()}
+    if not archives:
+        raise FileNotFoundError(
+            f"{source} has no folder with a {ARCHIVE}. Download MindCraft as https://github.com/tangjzh/LASAR says, "
+            f"so that {source / '000001' / ARCHIVE} exists"
+        )
+    if embodiment is None:
+        _, height, width, _ = read_episode(next(iter(archives.values())))[1].shape
+        embodiment = replace(BODIES["r2r"], image_height=height, image_width=width)
+    names = hashlib.sha256("/".join(folder.name for folder in folders).encode()).hexdigest()[:16]
+    writer = StoreWriter(out, embodiment, split, {"world": "published MindCraft", "source": f"{source.name}, {names}"})
+    jobs = [delayed(_copy)(file, number, writer) for number, file in archives.items() if not writer.has(number)]
+    results = track(Parallel(workers, return_as="generator")(jobs), "Importing", len(jobs), transient=True)
+    if errors := [error for error in results if error]:
+        raise ValueError(
+            f"{len(errors)} of {len(archives)} episodes cannot be imported; the others are kept. Replace or delete "
+            f"each {ARCHIVE} below, and repeat the command.\n" + "\n".join(errors)
+        )
+    return writer.finish()
+
+
+def read_episode(file: Path) -> tuple[Record, np.ndarray]:
+    """An episode and its uint8 [T, H, W, 3] frames. Its id is its folder's name."""
+    try:
+        with ZipFile(file) as archive:
+            frames, *rest = (read_member(archive.open(f"{name}.npy")) for name in MEMBERS)
+        actions, instruction, scene_id, queries = map(plain, rest)
+        if not isinstance(frames, np.ndarray) or frames.dtype != np.uint8 or frames.shape[3:] != (3,):
+            raise ValueError("its observations must be uint8 [T, H, W, 3]")
+        if len(frames) != len(actions):
+            raise ValueError(f"it has {len(frames)} observations for {len(actions)} actions")
+        if isinstance(instruction, dict):
+            instruction = instruction.get("instruction_text", instruction)
+        name, scene, done = file.parent.name, _text(scene_id, "scene_id"), [Action(plain(one)) for one in actions]
+        asked = [read_query(plain(query), scene, name, answer_key="answer") for query in queries]
+        return Record(name, scene_name(scene), _text(instruction, "instruction").strip(), done, done, asked), frames
+    except (BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def read_query(fields: Any, scene_id: str, episode: str, *, answer_key: str) -> Query:
+    """A query under the published names, which its episodes and its predictions share but for the true answer's."""
+    if not isinstance(fields, Mapping):
+        raise ValueError(f"a query must be a mapping, not {type(fields).__name__}")
+    kind, question, answer = (_text(fields.get(key), key) for key in ("query_type", "question", answer_key))
+    query_type, step, scene = QueryType(kind[:4]), plain(fields.get("query_timestep")), scene_name(scene_id)
+    if type(step) is not int:
+        raise ValueError(f"query_timestep must be an integer, got {step!r}")
+    options, metadata = plain(fields.get("options")) or (), plain(fields.get("metadata")) or {}
+    if not isinstance(options, list | tuple) or not isinstance(metadata, Mapping):
+        raise ValueError("a query's options must be a list, and its metadata a mapping")
+    if query_type == QueryType.SELF_LOCALISATION:
+        subject = [episode, str(step // 3)]
+    elif all(plain(metadata.get(key)) is not None for key in SUBJECTS[query_type]):
+        subject = [_text(metadata[key], key) for key in SUBJECTS[query_type]]
+    else:
+        subject = [question]  # With no subject on record, no other wording is known to ask the same.
+    if query_type == QueryType.LOCAL_RELATION:
+        subject.sort()
+    fact = fields.get("fact") or "/".join((scene, query_type, *subject, answer))
+    choices = [_text(option, "an option") for option in options]
+    # No room is on record either. The episode is the smallest place that is.
+    labels = {"region": f"{scene}/{episode}", "fact": _text(fact, "fact")}
+    return Query.free_form(step, query_type, question, answer, options=choices, **labels)
+
+
+def scene_name(scene_id: str) -> str:
+    """X, for `data/scene_datasets/mp3d/X/X.glb`."""
+    return PurePosixPath(scene_id).name.removesuffix(".glb")
+
+
+def _copy(file: Path, number: int, writer: StoreWriter) -> str | None:
+    """Returns what is wrong with an episode, so that one bad file does not hold up thousands."""
+    body = writer.embodiment
+    try:
+        record, frames = read_episode(file)
+    except ValueError as error:
+        return str(error)
+    _, height, width, _ = frames.shape
+    if unknown := set(record.actions) - set(body.actions):
+        return f"{file}: the store's body cannot {min(unknown).name}"
+    if height * body.image_width != width * body.image_height:
+        return f"{file}: frames of {width}×{height} do not scale to the store's {body.image_width}×{body.image_height}"
+    size = body.image_width, body.image_height
+    writer.write(number, record, (np.asarray(Image.fromarray(frame).resize(size)) for frame in frames))
+    return None
+
+
+def _text(value: Any, what: str) -> str:
+    value = plain(value)
+    if not isinstance(value, str | int | float):
+        found = "nothing" if value is None else getattr(value, "name", type(value).__name__)
+        raise ValueError(f"{what} must be text, and is {found}")
+    return str(value)

@@ -1,0 +1,138 @@
+"""R2R-CE's and RxR-CE's files of episodes and of expert paths, as they are published."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat
+
+from lasar.embodiment import Action, Embodiment
+from lasar.mindcraft.typed_json import checked
+from lasar.records import places_by_id, read_document
+from lasar.worlds.interface import Pose
+
+BODIES = {
+    "r2r": Embodiment(),
+    "rxr": Embodiment(
+        turn_angle=30.0,
+        can_look=True,
+        can_slide=False,
+        height=0.88,
+        radius=0.18,
+        camera_height=0.88,
+        horizontal_fov=79.0,
+        image_height=480,
+        image_width=640,
+    ),
+}
+WHERE_TO_GET = "R2R_VLNCE_v1-3_preprocessed.zip and RxR_VLNCE_v0.zip are at https://github.com/jacobkrantz/VLN-CE#data"
+SAME_PLACE = 0.5  # metres; an expert may begin on the navmesh, a little way from where its episode says
+
+Position = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    instruction_text: str
+    instruction_id: int | None = None  # RxR only, as is the language
+    language: str = "en-US"
+
+
+@dataclass(frozen=True)
+class Goal:
+    position: Position
+
+
+@dataclass(frozen=True)
+class Route:
+    """An episode, under the file's own names. The test split has no goals or reference path."""
+
+    episode_id: int | str
+    scene_id: str
+    start_position: Position
+    start_rotation: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]  # x, y, z, w
+    instruction: Instruction
+    goals: tuple[Goal, ...] | None = None
+    reference_path: tuple[Position, ...] | None = None
+
+    @property
+    def start(self) -> Pose:
+        _, y, _, w = self.start_rotation
+        return Pose(self.start_position, math.remainder(2 * math.atan2(y, w), math.tau))
+
+    @property
+    def goal(self) -> Position | None:
+        return self.goals[0].position if self.goals else None
+
+    @property
+    def benchmark(self) -> str:
+        return "r2r" if self.instruction.instruction_id is None else "rxr"
+
+    def scene_file(self, scenes: Path) -> Path:
+        """`scenes` is the folder that holds `mp3d`."""
+        return scenes / self.scene_id.removeprefix("data/scene_datasets/")
+
+
+@dataclass(frozen=True)
+class ExpertPath:
+    """`locations` is the start, and the position after each step forward."""
+
+    locations: Annotated[tuple[Position, ...], Field(min_length=1)]
+    actions: tuple[Action, ...] = ()
+
+
+def read_routes(path: Path, languages: Sequence[str] = ()) -> dict[str, Route]:
+    """A split's episodes by id. A language is a whole tag such as en-IN, or its first part; none means all."""
+    document = _read(path, "episodes")
+    episodes = document.get("episodes") if isinstance(document, dict) else None
+    if not isinstance(episodes, list) or not episodes:
+        raise ValueError(f'{path} is not a VLN-CE split: it has no list of "episodes"')
+    records = {f"{path}, episode {number}": episode for number, episode in enumerate(episodes, start=1)}
+    routes = {place: checked(Route, record, place) for place, record in records.items()}
+    by_id = {name: routes[place] for name, place in places_by_id(records, "episode_id").items()}
+    spoken = {route.instruction.language for route in by_id.values()}
+    wanted = set() if languages else spoken
+    for language in languages:
+        if not (tags := {tag for tag in spoken if language.lower() in (tag.lower(), tag.split("-")[0])}):
+            raise ValueError(f"{path} has no instruction in {language}, only in {', '.join(sorted(spoken))}")
+        wanted |= tags
+    return {name: route for name, route in by_id.items() if route.instruction.language in wanted}
+
+
+def read_expert_paths(path: Path, routes: dict[str, Route]) -> dict[str, ExpertPath]:
+    """The ground truth of these episodes. Every split numbers its own from 1, so each must also begin where it should."""
+    document = _read(path, "ground truth")
+    experts = {}
+    for name, route in routes.items():
+        if not isinstance(document, dict) or name not in document:
+            raise ValueError(f"{path} has no episode {name}: it is not the ground truth of this split")
+        experts[name] = checked(ExpertPath, document[name], f"{path}, episode {name}")
+        if (gap := math.dist(experts[name].locations[0], route.start_position)) > SAME_PLACE:
+            raise ValueError(
+                f"in {path}, episode {name} begins {gap:.1f} m from its start: the file is of another split or version"
+            )
+    return experts
+
+
+def split_name(episodes: Path) -> str:
+    return episodes.name.removesuffix(".gz").removesuffix(".json")
+
+
+def ground_truth_beside(episodes: Path) -> Path:
+    """`X_gt.json.gz` for `X.json.gz`, unless only an unzipped one is there."""
+    unzipped = episodes.with_name(f"{split_name(episodes)}_gt.json")
+    return unzipped if unzipped.exists() else unzipped.with_suffix(".json.gz")
+
+
+def benchmark_of(embodiment: Embodiment) -> str | None:
+    """The benchmark whose body this is. Frames may have any size, as a model scales them anyway."""
+    size = {"image_height": embodiment.image_height, "image_width": embodiment.image_width}
+    return next((name for name, body in BODIES.items() if replace(body, **size) == embodiment), None)  # type: ignore[arg-type]
+
+
+def _read(path: Path, what: str) -> object:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file of {what} at {path}. {WHERE_TO_GET}: unpack yours so that there is")
+    return read_document(path)

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from lasar.devices import choose_device
 from lasar.embodiment import Action, Embodiment
+from lasar.frames import to_rgb
 from lasar.model import NO_ACTION, Lasar, Stream, load_model
 from lasar.model.config import Quantization
 
@@ -35,8 +38,7 @@ class Agent:
         cls, path: str | Path, device: torch.device | str | None = None, quantization: Quantization | None = None
     ) -> "Agent":
         """Load a checkpoint folder, by default on the GPU if there is one. `quantization` is "int8" or "nf4"."""
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = choose_device(None) if device is None else device
         return cls(load_model(path, device=device, quantization=quantization))
 
     @property
@@ -55,14 +57,12 @@ class Agent:
         self._last_action, self._has_frame = NO_ACTION, False
 
     def step(self, rgb: Frame, previous_action: Action | int | None = None) -> Action:
-        """Choose an action for a frame: uint8 [H,W,3] of any size, or a PIL image.
+        """Choose an action for a frame of any size: a PIL image, or RGB, RGBA or grey pixels with the channels last.
 
         The agent assumes that its last action was carried out, unless `previous_action` says what was done instead.
-        `lasar.model.NO_ACTION` says that nobody knows, as between the frames of a recording.
         """
-        done = self._last_action if previous_action is None else previous_action
-        logits = self._stream.step(self._to_camera(rgb), [NO_ACTION if done == NO_ACTION else Action(done)])
-        action = Action(int(logits.argmax()))
+        done = self._last_action if previous_action is None else Action(previous_action)
+        action = Action(int(self._stream.step(self._to_camera(rgb), [done]).argmax()))
         self._last_action, self._has_frame = action, True
         return action
 
@@ -80,15 +80,11 @@ class Agent:
 
     def _to_camera(self, rgb: Frame) -> Tensor:
         """A batch of one frame at the size that the model was trained on."""
-        if isinstance(rgb, Image.Image):
-            if rgb.mode.startswith(("I", "F")):  # Pillow would clip them to white or black
-                raise ValueError(f"a PIL image must have 8 bits a channel, got mode {rgb.mode}")
-            rgb = ImageOps.exif_transpose(rgb).convert("RGB")
-        frame = rgb.cpu() if isinstance(rgb, Tensor) else np.asarray(rgb)
-        if frame.dtype not in (torch.uint8, np.uint8) or frame.shape[2:] != (3,) or 0 in frame.shape:
-            raise ValueError(f"rgb must be uint8 [H,W,3] or a PIL image, got {frame.dtype} {list(frame.shape)}")
-        pixels = np.asarray(frame)
-        height, width = self.embodiment.image_height, self.embodiment.image_width
-        if pixels.shape[:2] != (height, width):
-            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
-        return torch.from_numpy(pixels.copy())[None]
+        if isinstance(rgb, Tensor):
+            rgb = (rgb.float() if rgb.is_floating_point() else rgb).numpy(force=True)
+        frames = torch.from_numpy(to_rgb(rgb).copy())[None]
+        size = (self.embodiment.image_height, self.embodiment.image_width)
+        if frames.shape[1:3] == size:
+            return frames
+        # Pillow's bicubic to within a level, and several times faster.
+        return F.interpolate(frames.permute(0, 3, 1, 2), size, mode="bicubic", antialias=True).permute(0, 2, 3, 1)

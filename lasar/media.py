@@ -9,7 +9,9 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from natsort import natsorted, ns
-from PIL import Image, ImageOps
+from PIL import Image
+
+from lasar.frames import to_rgb
 
 # Named, because Pillow hands some of its other formats to outside programs.
 _FORMATS = ("AVIF", "BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -55,15 +57,10 @@ def _images_in(folder: Path) -> list[Path]:
 def _read_image(path: Path) -> Frame:
     try:
         with Image.open(path, formats=sorted(set(_IMAGE_SUFFIXES.values()))) as stored:
-            image = ImageOps.exif_transpose(stored)
+            deep_grey = stored.format == "PPM" and stored.mode == "I"  # Pillow widens its 16 bits to 32
+            return Frame(path.name, to_rgb(stored.convert("I;16") if deep_grey else stored))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from error
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these
-        levels = np.asarray(image)
-        if image.mode == "F" or levels.min() < 0 or levels.max() >= 2**16:
-            raise ValueError(f"the image {path} must have 8 or 16 bits a channel, but it has 32")
-        image = Image.fromarray((levels >> 8).astype(np.uint8))
-    return Frame(path.name, np.asarray(image.convert("RGB")))
 
 
 def _read_video(path: Path, fps: float) -> Iterator[Frame]:
@@ -73,7 +70,7 @@ def _read_video(path: Path, fps: float) -> Iterator[Frame]:
             tick = math.floor((seconds + _ROUNDING) * fps)
             if tick != latest:
                 latest = tick
-                yield Frame(f"{seconds:.3f} s", _upright(_to_rgb(frame, converter), frame))
+                yield Frame(f"{seconds:.3f} s", _upright(_ordinary_colours(frame, converter), frame))
     except av.FFmpegError as error:
         raise ValueError(f"cannot read the video {path}: {error.strerror}") from error
     if latest is None:
@@ -83,7 +80,7 @@ def _read_video(path: Path, fps: float) -> Iterator[Frame]:
 def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
     """Every frame, with its time in seconds since the first."""
     # Absolute, or FFmpeg would take the "12:" of "12:30.mp4" for a protocol.
-    with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+    with av.open(path.absolute()) as container:
         stream = container.streams.best("video")
         if (
             not isinstance(stream, av.VideoStream)
@@ -91,7 +88,7 @@ def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
             or (stream.codec_context is not None and stream.codec_context.name in _TEXT_CODECS)
         ):
             raise ValueError(f"{path} holds no video")
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         start, end = None, 0.0
         for frame in container.decode(stream):
             time = end if frame.time is None else frame.time  # a bare stream has no times
@@ -103,7 +100,7 @@ def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
             raise ValueError(f"the video {path} is cut short: it ends after {found:.1f} s of {promised:.1f} s")
 
 
-def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
+def _ordinary_colours(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
     """Phones film in HDR by default, which looks washed out until it is mapped to ordinary colours."""
     trc, primaries = (ColorTrc.BT709, ColorPrimaries.BT709) if frame.color_trc in _HDR else (None, None)
     return converter.reformat(frame, format="rgb24", dst_color_trc=trc, dst_color_primaries=primaries).to_ndarray()

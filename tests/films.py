@@ -25,16 +25,18 @@ def film(
     """`rotation` is the anticlockwise turn, in degrees, that a player must give the pictures before it mirrors them."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as container:
-        stream = container.add_stream(codec, rate, {"x265-params": "log-level=none", "crf": "10"})
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = pixels
+        quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
+        stream = container.add_stream(codec, rate, {"crf": "10", **quiet})
+        encoder = stream.codec_context
+        encoder.height, encoder.width = pictures[0].shape[:2]
+        encoder.pix_fmt = pixels
         stream.set_display_rotation(rotation, hflip=mirrored)
-        stream.codec_context.colorspace = {"ITU709": 1, "ITU601": 6, "BT2020": 9}[matrix]
+        encoder.colorspace = {"ITU709": 1, "ITU601": 6, "BT2020": 9}[matrix]
         if hlg:
-            stream.codec_context.color_trc = ColorTrc.ARIB_STD_B67
-            stream.codec_context.color_primaries = ColorPrimaries.BT2020
+            encoder.color_trc = ColorTrc.ARIB_STD_B67
+            encoder.color_primaries = ColorPrimaries.BT2020
         if times is not None:
-            stream.codec_context.time_base = Fraction(1, TICKS)
+            encoder.time_base = Fraction(1, TICKS)
         for index, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=pixels, dst_colorspace=matrix)
             if times is not None:

@@ -1,5 +1,6 @@
 import itertools
 import tracemalloc
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -44,6 +45,20 @@ def test_codecs_keep_their_colours_and_times(tmp_path, monkeypatch, name, settin
     frames = frames_of(type(tmp_path)(name))
     assert [frame.name for frame in frames] == ["0.000 s", "0.520 s", "1.000 s"]
     assert_shows(frames[-1].rgb, PICTURE)
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 1), (31, 63)])
+def test_odd_sizes_are_kept(tmp_path, height, width):
+    picture = PICTURE[:height, :width].copy()
+    video = film(tmp_path / "odd.mp4", [picture] * 2, rate=Fraction(30000, 1001), pixels="yuv444p", rotation=90)
+    assert_shows(frames_of(video)[0].rgb, np.rot90(picture))
+
+
+def test_a_title_in_another_encoding_is_no_obstacle(tmp_path):
+    video = film(tmp_path / "video.mp4", [PICTURE])
+    assert b"VideoHandler" in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert_shows(frames_of(video)[0].rgb, PICTURE)
 
 
 def test_hdr_is_mapped_to_ordinary_colours(tmp_path):
@@ -131,8 +146,8 @@ def test_other_bad_sources_are_named(tmp_path):
     for fps in (0, -1, np.nan, np.inf):
         with pytest.raises(ValueError, match="fps must be"):
             frames_of(tmp_path, fps)
-    Image.fromarray(np.ones((4, 4), np.float32)).save(tmp_path / "depth.tif")
-    with pytest.raises(ValueError, match="8 or 16 bits"):
+    Image.fromarray(np.full((4, 4), 2.5, np.float32)).save(tmp_path / "depth.tif")
+    with pytest.raises(ValueError, match=r"depth\.tif: a float frame must lie in \[0, 1\]"):
         frames_of(tmp_path)
     with av.open(tmp_path / "memo.wav", "w") as container:
         stream, silence = container.add_stream("pcm_s16le", 8000), np.zeros((1, 1600), np.int16)

@@ -46,7 +46,7 @@ def run(options: Namespace) -> int:
 
     from lasar.agent import Agent
     from lasar.devices import choose_device
-    from lasar.model import NO_ACTION, load_model
+    from lasar.model import load_model
 
     def show(line: str, **record: Any) -> None:
         print(json.dumps(record) if options.json else line, flush=True)
@@ -61,8 +61,8 @@ def run(options: Namespace) -> int:
         if options.instruction is None:
             agent.observe(rgb)
         else:
-            # A recording does not obey the agent, so its choices must not enter its history as things done.
-            action = agent.step(rgb, previous_action=NO_ACTION).name.lower()
+            # Nobody recorded the moves. Its own choices stand in, since it never learned to act on a history of none.
+            action = agent.step(rgb).name.lower()
             show(f"{step:5}  {name:>10}  {action}", step=step, frame=name, action=action)
     for question, choices in options.questions:
         answer = agent.ask(question, choices)

@@ -42,6 +42,8 @@ class Text:
 
     def question(self, question: str, options: Sequence[str] | None) -> list[int]:
         parts = [_checked("the question", question), *(_checked("an option", option) for option in options or ())]
+        if not "".join(parts).strip():
+            raise ValueError("the question is empty")
         return self._encode("the question", f" {_OPTION_MARK} ".join(parts), self.config.max_question_tokens)
 
     def answer(self, answer: str) -> list[int]:

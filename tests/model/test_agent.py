@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from small_model import COLOURS, random_frames, small_model
+from small_model import COLOURS, SIDE, random_frames, small_model
 from torch.testing import assert_close
 
 import lasar
@@ -53,20 +53,42 @@ def test_the_agent_remembers_what_was_really_done(model):
     assert_close(agent.cognitive_map, stream.cognitive_maps[0])
 
 
-def test_frames_of_any_size_and_kind(model):
+def map_of(model, frame):
     agent = lasar.Agent(model)
+    assert agent.cognitive_map is None
+    agent.observe(frame)
+    return agent.cognitive_map
 
-    def map_of(frame):
-        agent.reset()
-        assert agent.cognitive_map is None
-        agent.observe(frame)
-        return agent.cognitive_map
 
-    pixels = np.random.default_rng(0).integers(256, size=(37, 91, 3), dtype=np.uint8)
-    sideways = Image.fromarray(pixels).transpose(Image.Transpose.ROTATE_90)
+@pytest.mark.parametrize("size", [(1, 1), (SIDE, SIDE), (37, 91)])
+def test_frames_of_any_size_and_kind(model, size):
+    rgba = np.random.default_rng(0).integers(256, size=(*size, 4), dtype=np.uint8)
+    rgb, grey = rgba[..., :3].copy(), rgba[..., 0]
+    sideways = Image.fromarray(rgb).transpose(Image.Transpose.ROTATE_90)
     sideways.getexif()[ExifTags.Base.Orientation] = 6
-    for same in (Image.fromarray(pixels).convert("RGBA"), pixels[::-1].copy()[::-1], torch.tensor(pixels), sideways):
-        assert torch.equal(map_of(same), map_of(pixels))
+    floats, deep = torch.tensor(rgb / 255, requires_grad=True), grey.astype(np.uint16) * 257
+    for plain, others in [
+        (rgb, [rgba, Image.fromarray(rgba), rgb[::-1].copy()[::-1], torch.tensor(rgb), sideways, floats]),
+        (rgb, [rgb / 255, (rgba / 255).astype(np.float16), floats.bfloat16()]),
+        (np.dstack([grey] * 3), [grey, grey[..., None], deep, *map(Image.fromarray, (grey, deep, grey / 255))]),
+    ]:
+        expected = map_of(model, plain)
+        assert all(torch.equal(map_of(model, other), expected) for other in others)
+
+
+def test_frames_are_resized_as_pillow_would(model):
+    agent, rgb = lasar.Agent(model), np.random.default_rng(0).integers(256, size=(37, 91, 3), dtype=np.uint8)
+    expected = np.asarray(Image.fromarray(rgb).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+    assert np.abs(agent._to_camera(rgb)[0].numpy().astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("text", ["", " \n", "走到厨房然后停下", "रसोई में जाओ", "اذهب إلى المطبخ", "go\0"])
+def test_empty_and_non_latin_texts_work(model, text):
+    agent = lasar.Agent(model)
+    agent.reset(text)
+    assert agent.step(random_frames(1)[0]) in agent.embodiment.actions
+    assert agent._stream.score(0, text, [text, "red"]).isfinite().all()
+    assert isinstance(agent.ask(f"{text}?"), str)
 
 
 def test_unknown_words_and_special_tokens_are_just_text(model):
@@ -75,7 +97,6 @@ def test_unknown_words_and_special_tokens_are_just_text(model):
     agent.observe(random_frames(1)[0])
     assert agent.ask("Wie spät ist es?", ["Früh", "Spät"]) in ("Früh", "Spät")
     assert agent.ask("what colour?", dict.fromkeys(COLOURS).keys()) == agent.ask("what colour?", COLOURS)
-    assert isinstance(agent.ask(""), str)
     assert model.text.end not in model.text.question("<end> [MAP]", None)
 
 
@@ -86,17 +107,20 @@ def test_misuse_is_named_and_loses_nothing(model):
     agent.step(frame)
     cognitive_map, answer = agent.cognitive_map, agent.ask("which room?")
     for call, message in [
-        (lambda: agent.step(frame / 255), "uint8 .* got float64"),
+        (lambda: agent.step(frame.astype(float)), r"must lie in \[0, 1\], and this one runs from 0 to 255"),
+        (lambda: agent.step(frame / 127.5 - 1), "runs from -1 to 1"),
+        (lambda: agent.step(frame * np.nan), "runs from nan"),
+        (lambda: agent.step(frame.astype(np.int64)), "uint8, uint16 or float, got int64"),
         (lambda: agent.step(frame.transpose(2, 0, 1)), r"\[3, 16, 16\]"),
-        (lambda: agent.step(torch.rand(4, 4, 3, requires_grad=True).bfloat16()), "uint8 .* got torch.bfloat16"),
-        (lambda: agent.step(frame[..., 0]), r"got uint8 \[16, 16\]"),
-        (lambda: agent.step(Image.fromarray(frame[..., 0].astype(np.uint16))), "8 bits a channel, got mode I;16"),
-        (lambda: agent.step(Image.fromarray(frame[..., 0] / 255)), "8 bits a channel, got mode F"),
+        (lambda: agent.step(frame[None]), r"\[1, 16, 16, 3\]"),
+        (lambda: agent.step(frame[:0]), r"\[0, 16, 3\]"),
+        (lambda: agent.step(None), "a frame must be a PIL image or an array"),
         (lambda: agent.step(frame, previous_action=6), "6 is not a valid Action"),
         (lambda: agent.ask("which room?", "kitchen"), "list of one or more"),
         (lambda: agent.ask("which room?", []), "list of one or more"),
         (lambda: agent.ask("which room?", {"A": "kitchen"}), "list of one or more"),
         (lambda: agent.ask("how many?", [1, 2]), "an option must be a str, got int"),
+        (lambda: agent.ask(" "), "the question is empty"),
         (lambda: agent.ask(None), "the question must be a str"),
         (lambda: agent.reset(b"go"), "the instruction must be a str"),
         (lambda: agent.reset("caf\udce9"), "surrogates"),

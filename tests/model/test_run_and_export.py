@@ -9,7 +9,7 @@ from small_model import COLOURS, random_episode, random_frames, small_config, sm
 
 from lasar import Action, Agent
 from lasar.cli import main
-from lasar.model import NO_ACTION, Objective, Stream, load_model, save_model
+from lasar.model import Objective, load_model, save_model
 
 
 @pytest.fixture(scope="module")
@@ -59,22 +59,19 @@ def test_export_writes_over_nothing(checkpoint, tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
-def test_run_gives_the_agents_actions_and_answers(checkpoint, tmp_path, capsys, monkeypatch):
+def test_run_gives_the_agents_actions_and_answers(checkpoint, tmp_path, capsys):
     frames, agent = random_frames(11).numpy(), Agent.from_pretrained(checkpoint, "cpu")
     agent.reset("go to the kitchen")
     expected = []
     for step, frame in enumerate(frames):
         Image.fromarray(frame).save(tmp_path / f"{step}.PNG")
-        expected.append({"step": step, "frame": f"{step}.PNG", "action": agent.step(frame, NO_ACTION).name.lower()})
+        expected.append({"step": step, "frame": f"{step}.PNG", "action": agent.step(frame).name.lower()})
     for question, options in (("which room?", None), ("what colour?", COLOURS)):
         expected.append({"question": question, "answer": agent.ask(question, options)})
 
-    told, step = set(), Stream.step
-    monkeypatch.setattr(Stream, "step", lambda stream, rgb, done: told.update(done) or step(stream, rgb, done))
     questions = ["--ask", "which room?", "--ask", "what colour?", "--options", *COLOURS]
     assert lasar("run", checkpoint, tmp_path, "--instruction", "go to the kitchen", *questions, "--json") == 0
     assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == expected
-    assert told == {NO_ACTION}
 
 
 def test_run_watches_a_phones_video(checkpoint, tmp_path, capsys):

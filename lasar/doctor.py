@@ -2,19 +2,32 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 import lasar_kernels as kernels
 
-OPTIONAL_PACKAGES = {
-    "triton": "the GPU kernels; pip install triton",
-    "transformers": "the agent; pip install 'lasar-kernels[agent]'",
-    "numba": "generated houses; pip install 'lasar-kernels[agent]'",
-    "bitsandbytes": "int8 and NF4 weights; pip install 'lasar-kernels[quant]'",
+_AGENT = "pip install 'lasar-kernels[agent]'"
+# By module: what it is for, and how to get it.
+OPTIONAL_PARTS = {
+    "triton": ("the GPU kernels", "pip install triton"),
+    "transformers": ("the agent", _AGENT),
+    "accelerate": ("training", _AGENT),
+    "peft": ("LoRA", _AGENT),
+    "numba": ("generated houses", _AGENT),
+    "trimesh": ("exporting houses", _AGENT),
+    "av": ("videos", _AGENT),
+    "pyarrow": ("Parquet files", _AGENT),
+    "bitsandbytes": ("int8 and NF4 weights", "pip install 'lasar-kernels[quant]'"),
+    "flash_attn": ("attention on recent GPUs, in place of SDPA", "pip install flash-attn --no-build-isolation"),
+    "vggt": ("the paper preset", "pip install --no-deps git+https://github.com/facebookresearch/vggt"),
+    "habitat_sim": ("scanned scenes", "see github.com/facebookresearch/habitat-sim"),
 }
+# Built apart from pip's resolver, so they can be present and not load. A broken flash-attn is passed over in silence.
+_BUILT_APART = ("flash_attn", "habitat_sim")
 # Of the error's norm, relative to the true result's.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 WIDTH = 64
@@ -38,8 +51,8 @@ def examine() -> bool:
     print(f"{'python':<15}{platform.python_version()} on {platform.platform()}")
     print(f"{'torch':<15}{torch.__version__}")
     print(f"{'lasar-kernels':<15}{_version('lasar-kernels') or 'not installed; running from source'}")
-    for package, purpose in OPTIONAL_PACKAGES.items():
-        print(f"{package:<15}{_version(package) or f'not installed (for {purpose})'}")
+    for module in OPTIONAL_PARTS:
+        print(f"{module:<15}{_state_of(module)}")
 
     failures = 0
     for device in [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
@@ -64,6 +77,18 @@ def describe(device: torch.device) -> str:
     from lasar_kernels.extension import instruction_set
 
     return f"{device} ({hardware}), native back end with {instruction_set()}"
+
+
+def _state_of(module: str) -> str:
+    if find_spec(module) is None:
+        return "not installed (for {}; {})".format(*OPTIONAL_PARTS[module])
+    version = _version(module) or "installed"
+    if module in _BUILT_APART:
+        try:
+            import_module(module)
+        except Exception as error:
+            return f"{version}, but it does not load ({type(error).__name__}: {error})"
+    return version
 
 
 def _verdicts(check: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> Iterator[tuple[bool, str]]:

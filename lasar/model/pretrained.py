@@ -1,6 +1,10 @@
 """Reading other people's models safely."""
 
+import logging
 from typing import Any
+
+# On import, bitsandbytes warns that it lacks a CPU kernel for repacked NF4 weights. The reasoner never repacks them.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:

@@ -73,7 +73,8 @@ class Reasoner(nn.Module):
         """Write the tokenizer and the LM without its adapters, as an ordinary Transformers folder."""
         adapted = self._remove_adapters()
         try:
-            self.lm.save_pretrained(folder)
+            # Transformers cannot undo its reading of quantized weights.
+            self.lm.save_pretrained(folder, save_original_format=not self.quantization)
         finally:
             for name, layer in adapted.items():
                 self.lm.set_submodule(name, layer)

@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 PARTIAL = ".partial"  # ends the name of a file that is still being written
 
 
@@ -43,6 +45,27 @@ def claim(folder: Path) -> None:
         raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=folder).close()  # proves that it can be written to
+
+
+@contextmanager
+def holding(record: Path) -> Iterator[None]:
+    """Keep other jobs out of the folder of `record`, which must hold it, or be new or empty."""
+    if not record.exists():
+        claim(record.parent)
+    try:
+        lock = FileLock(record.with_name(f".lock{PARTIAL}")).acquire(blocking=False)  # freed when a job dies
+    except Timeout:
+        raise FileExistsError(
+            f"another job is writing to {record.parent}: let it end, or choose another --out"
+        ) from None
+    with lock:
+        yield
+
+
+def sweep(folder: Path) -> None:
+    """Remove the files that `atomically` left half written when its process was killed."""
+    for file in folder.rglob(f".*.[0-9]*{PARTIAL}"):
+        file.unlink(missing_ok=True)
 
 
 def claim_or_resume(record: Path, settings: Mapping[str, Any]) -> None:

@@ -19,11 +19,10 @@ import numpy as np
 from PIL import Image
 
 from lasar.embodiment import Action, Embodiment
-from lasar.folders import atomically, claim_or_resume, read_json, write_json
+from lasar.folders import atomically, claim_or_resume, read_json, sweep, write_json
 from lasar.mindcraft.episodes import Episode
 from lasar.mindcraft.queries import Query
 from lasar.mindcraft.typed_json import from_json, to_json
-from lasar.mindcraft.workers import sweep
 from lasar.worlds import Pose
 
 FORMAT_VERSION = 1
@@ -84,9 +83,12 @@ class Store:
         if not header.is_file():
             raise FileNotFoundError(f"{path} is not an episode store: it has no {HEADER}. `lasar data` makes one")
         self.settings: dict[str, Any] = read_json(header)
-        version = self.settings.get("format_version") if isinstance(self.settings, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"{header} has format {version!r}, and this release reads {FORMAT_VERSION}")
+        if not isinstance(self.settings, dict) or "format_version" not in self.settings:
+            raise ValueError(f"{header} does not describe an episode store: it has no format_version")
+        if (version := self.settings["format_version"]) != FORMAT_VERSION:
+            raise ValueError(
+                f"{header} has format {version!r}, and this release reads {FORMAT_VERSION}: upgrade lasar-kernels"
+            )
         if not index.is_file():
             raise FileNotFoundError(f"the store {path} is unfinished: repeat its `lasar data` command to resume it")
         described = from_json(_Header, header.read_bytes(), header)
@@ -144,6 +146,10 @@ class StoreWriter:
         """Whether that episode is already written."""
         return _file(self.path, number).exists()
 
+    def numbers(self) -> list[int]:
+        """Of the episodes that are written, in order."""
+        return sorted(int(file.stem) for file in (self.path / EPISODES).glob("*.zip") if file.stem.isdecimal())
+
     def write(self, number: int, record: Record, frames: Iterable[np.ndarray]) -> None:
         """Stores an episode, whole or not at all. The same episode always gives the same bytes."""
         shape = self.embodiment.image_height, self.embodiment.image_width, 3
@@ -158,9 +164,9 @@ class StoreWriter:
 
     def finish(self) -> Store:
         """Indexes every episode that is written, in the order of their numbers."""
-        sweep(self.path / EPISODES)
+        sweep(self.path)
         entries = []
-        for number in sorted(int(file.stem) for file in (self.path / EPISODES).glob("*.zip") if file.stem.isdecimal()):
+        for number in self.numbers():
             with _reading(_file(self.path, number)) as archive:
                 record = from_json(Record, archive.read(RECORD), RECORD)
                 sizes = len(record.actions), len(record.queries)

@@ -4,19 +4,18 @@ import signal
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing import get_context
+from multiprocessing import current_process, get_context
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from lasar.folders import PARTIAL
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_WORKER = "lasar worker "
 
 
 def run_lots(
@@ -39,9 +38,9 @@ def run_lots(
     running: dict[Any, Any] = {}
     started = []
     try:
-        for _ in range(min(workers, len(lots))):
+        for number in range(min(workers, len(lots))):
             ours, theirs = context.Pipe()
-            worker = context.Process(target=_serve, args=(theirs,), daemon=True)
+            worker = context.Process(target=_serve, name=f"{_WORKER}{number}", args=(theirs,), daemon=True)
             with ignoring_ctrl_c():
                 worker.start()
                 started.append(worker)
@@ -71,17 +70,17 @@ def run_lots(
             worker.join()
 
 
+def worker_number() -> int:
+    """Which of the processes of `run_lots` this is, from 0."""
+    name = current_process().name
+    return int(name.removeprefix(_WORKER)) if name.startswith(_WORKER) else 0
+
+
 def with_progress(stage: str, results: Iterable[Result], total: int) -> Iterator[Result]:
     """Shows a bar in a terminal, and nothing in a log."""
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         yield from bar.track(results, total, description=stage)
-
-
-def sweep(folder: Path) -> None:
-    """Removes the half-written files that killed workers left."""
-    for file in folder.rglob(f".*{PARTIAL}"):
-        file.unlink()
 
 
 @contextmanager

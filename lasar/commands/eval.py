@@ -18,10 +18,10 @@ JOB = "blind", "training_data", "questions", "multiple_choice", "max_steps", "ba
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint folder")
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint folder, such as runs/demo-1/checkpoint")
     add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder, or one to resume or extend")
     add("--quantization", choices=("int8", "nf4"), help="of the reasoner (default: as it is stored)")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--device", help="cpu, cuda:N, or cuda to share the GPUs among the workers (default: cuda if present)")
     add = parser.add_argument_group("rollouts").add_argument
     add("--episodes", type=int, metavar="N", help=f"how many (default: {EPISODES} houses, or all of a VLN-CE file)")
     add("--questions", type=int, metavar="N", help="at most this many an episode, each in three wordings (default: 6)")
@@ -48,7 +48,7 @@ def run(options: Namespace) -> int:
     refuse(options, "without --vsibench", "videos", "fps")
     refuse(options, *(("with --vlnce", "split", "seed") if options.vlnce else ("without --vlnce", *SCANS)))
 
-    from lasar.evaluation.job import Evaluation
+    from lasar.evaluation.job import Evaluation, require_readable
     from lasar.mindcraft import Houses
     from lasar.model.checkpoint import load_config
 
@@ -60,15 +60,18 @@ def run(options: Namespace) -> int:
     job = Evaluation(options.checkpoint, suite, options.out, **given(options, *JOB, "quantization", "device"))
     if options.replay not in (None, *job.task_ids):
         raise ValueError(f"there is no episode {options.replay!r} to replay; the first is {job.task_ids[0]!r}")
+    if scans:
+        texts = {name: route.instruction.instruction_text.strip() for name, route in scans.routes.items()}
+        require_readable(job.checkpoint, texts)
 
     rollouts = job.run()
-    if suite.has_goals:
-        _score(job, rollouts)
     if scans:
         from lasar.evaluation.leaderboard import write_leaderboard
 
         walks = {rollout.episode.task.id: (rollout.episode.poses, rollout.episode.actions) for rollout in rollouts}
         print(f"For the leaderboard: {write_leaderboard(job.out, scans, walks)}")
+    if suite.has_goals:
+        _score(job, rollouts)
     if options.replay:
         from lasar.evaluation.animation import save_replay
 
@@ -80,11 +83,13 @@ def run(options: Namespace) -> int:
 def _score(job: "Evaluation", rollouts: list["Rollout"]) -> None:
     from lasar.evaluation import is_success, write_report
     from lasar.evaluation.answers import write_answers
+    from lasar.evaluation.curves import read_curves
     from lasar.evaluation.replays import choose_replays
     from lasar.evaluation.tables import print_scores
     from lasar.folders import write_json
 
     write_json(job.out / "metrics.json", metrics := job.metrics(rollouts))
+    print_scores(metrics)
     if any(rollout.answers for rollout in rollouts):
         write_answers(job.out / "answers.jsonl", ((r.episode.task.id, r.answers, is_success(r)) for r in rollouts))
     replays = {rollout.episode.task.id: job.with_frames(rollout) for rollout in choose_replays(rollouts)}
@@ -95,8 +100,7 @@ def _score(job: "Evaluation", rollouts: list["Rollout"]) -> None:
         "Quantization": job.quantization or "as stored",
     }
     shown = [replays.get(rollout.episode.task.id, rollout) for rollout in rollouts]
-    write_report(job.out / "report.html", metrics, shown, facts=facts)
-    print_scores(metrics)
+    write_report(job.out / "report.html", metrics, shown, curves=read_curves(job.checkpoint), facts=facts)
     print(f"Intervals, question types and replays: {job.out / 'report.html'}")
 
 

@@ -9,12 +9,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from lasar.evaluation.metrics import is_success
 from lasar.evaluation.outcomes import Answer, Rollout
-from lasar.evaluation.replays import AGENT, EXPERT, GOAL, FloorPlan, floor_plan
+from lasar.evaluation.replays import AGENT, EXPERT, GOAL, FloorPlan, ending, floor_plan
 from lasar.folders import atomically
 from lasar.worlds import Point
 
 PANEL, GAP, LINE = 320, 12, 20  # pixels: the camera's side, the margins, and a line of text
 WIDTH = 800
+MAX_PICTURES = 150  # all are in memory at once, so a longer walk skips steps
 INK, RIGHT, WRONG = "#1d2430", "#11733a", "#b42318"
 STEP_MS, ANSWER_MS, END_MS = 140, 1400, 4000
 ARROW = (0.45, 0.0), (0.38, 2.3), (0.1, math.pi), (0.38, -2.3)  # metres and radians from the agent's pose
@@ -23,10 +24,8 @@ Line = tuple[str, str]  # text and its colour
 
 
 def save_replay(path: str | Path, rollout: Rollout) -> None:
-    """Writes a `.webp` or a larger `.gif`: the instruction, the camera, the path, and each question as it is asked."""
+    """Writes an animated WebP: the instruction, the camera, the path, and each question as it is asked."""
     path, episode = Path(path), rollout.episode
-    if path.suffix.lower() not in (".gif", ".webp"):
-        raise ValueError(f"{path} must end in .webp or .gif")
     if not len(episode.frames):
         raise ValueError(f"The rollout of {episode.task.id} has no frames: `render_again` gives them back.")
     font = ImageFont.truetype(findfont("DejaVu Sans"), 14)
@@ -35,7 +34,7 @@ def save_replay(path: str | Path, rollout: Rollout) -> None:
     script = [(answer.query.step, line) for answer in asked for line in _exchange(answer, font)]
     if rollout.distances:
         verdict, colour = ("Success", RIGHT) if is_success(rollout) else ("Failure", WRONG)
-        script.append((len(episode.frames) - 1, (f"{verdict}: {rollout.distances[-1]:.1f} m from the goal", colour)))
+        script.append((len(episode.frames) - 1, (f"{verdict}: {ending(rollout)}", colour)))
 
     top = 2 * GAP + LINE * len(heading)
     page = Image.new("RGB", (WIDTH, top + PANEL + 2 * GAP + LINE * len(script)), "white")
@@ -44,18 +43,21 @@ def save_replay(path: str | Path, rollout: Rollout) -> None:
     plan.draw_route(episode.task.reference, episode.task.goal)
 
     pictures, durations = [], []
+    pauses, stride = {due for due, _ in script} | {len(episode.frames) - 1}, -(-len(episode.frames) // MAX_PICTURES)
     for step, (frame, pose) in enumerate(zip(episode.frames, episode.poses, strict=False)):
         plan.draw_line([before.position for before in episode.poses[max(0, step - 1) : step + 1]], AGENT, 3)
+        if step % stride and step not in pauses:
+            continue
         page.paste(ImageOps.pad(Image.fromarray(frame), (PANEL, PANEL), Image.Resampling.NEAREST, "white"), (GAP, top))
         pictures.append(picture := page.copy())
         arrow = [plan.at(pose._replace(yaw=pose.yaw + angle).ahead(metres)) for metres, angle in ARROW]
         ImageDraw.Draw(picture).polygon(arrow, AGENT, "white")
         _write(picture, top + PANEL + GAP, [line for due, line in script if due <= step], font)
-        durations.append(ANSWER_MS if any(due == step for due, _ in script) else STEP_MS)
+        durations.append(ANSWER_MS if step in pauses else STEP_MS)
     durations[-1] = END_MS
     with atomically(path) as partial:
         pictures[0].save(
-            partial, path.suffix[1:], append_images=pictures[1:], duration=durations, loop=0, lossless=True
+            partial, "WEBP", save_all=True, append_images=pictures[1:], duration=durations, loop=0, lossless=True
         )
 
 

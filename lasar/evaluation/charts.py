@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
 from lasar.evaluation.outcomes import Rollout
@@ -70,5 +70,6 @@ def _svg(figure: Figure) -> bytes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg")
+    with rc_context({"svg.hashsalt": "lasar"}):  # with no date and no random ids, a chart's bytes can be repeated
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

@@ -1,14 +1,17 @@
 """`lasar eval`: a checkpoint and its baselines on a suite, over several processes, resuming where it stopped."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import joblib
+import numpy as np
 import torch
+from transformers import PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
@@ -17,6 +20,7 @@ from lasar.evaluation.baselines import (
     NO_IMAGES,
     SAME_QUESTIONS,
     BlindPriors,
+    Rule,
     follow,
     require_blind,
     tabulate,
@@ -27,19 +31,23 @@ from lasar.evaluation.metrics import Scores
 from lasar.evaluation.outcomes import Rollout
 from lasar.evaluation.replays import render_again
 from lasar.evaluation.rollouts import QUESTIONS, require_same_body, retrace, roll_out
-from lasar.folders import claim_or_resume
+from lasar.folders import claim_or_resume, holding, sweep
 from lasar.mindcraft import Houses, Suite
-from lasar.mindcraft.recording import check_questions, record_walk
+from lasar.mindcraft.recording import check_questions, expert_records
 from lasar.mindcraft.store import Record, Store
 from lasar.mindcraft.tasks import MAX_STEPS
-from lasar.mindcraft.workers import run_lots, sweep, with_progress
+from lasar.mindcraft.workers import run_lots, with_progress, worker_number
 from lasar.model import Stream, load_model
 from lasar.model.checkpoint import CONFIG, ENCODERS, REASONER, WEIGHTS, load_config
 from lasar.model.config import Quantization
+from lasar.model.memory import normalize
+from lasar.model.text import Text
 
 FORMAT_VERSION = 1
 SETTINGS, ROLLOUTS = "eval.json", "rollouts"
-MAPPED_EPISODES = 48  # whose cognitive maps are kept, which is enough for the report's picture
+MAPPED_EPISODES = 48  # whose cognitive maps and atlas usage are kept, which is enough for the report's pictures
+ATLAS_FRAMES = 32  # of each of those
+ONE_THREAD_PARAMETERS = 10_000_000  # a smaller model gains little from threads, and stalls on them if cores are busy
 PRIOR_HOUSES, PRIOR_QUESTIONS, PRIOR_PIXELS = 1000, 8, 64
 
 
@@ -71,9 +79,13 @@ class Evaluation:
                 raise ValueError(f"{name.replace('_', ' ')} must be at least 1, not {getattr(self, name)}")
         body = load_config(self.checkpoint).embodiment
         require_same_body(body, self.suite.embodiment, "the tasks'")
+        if (self.blind or self.training_data) and not self.suite.has_goals:
+            raise ValueError(f"the split {self.suite.split} has no goals, so no baseline can be scored on it")
         if self.blind:
             require_blind(load_config(self.blind), body)
         if self._store:
+            if self._store.split.startswith(("val", "test")):
+                raise ValueError(f"{self.training_data} holds the {self._store.split} split, and not training data")
             at_our_size = replace(self._store.embodiment, image_height=body.image_height, image_width=body.image_width)
             require_same_body(body, at_our_size, f"that of {self.training_data}")
 
@@ -83,17 +95,20 @@ class Evaluation:
 
     def run(self) -> list[Rollout]:
         """Does what is left to do, and returns the agent's rollouts in the suite's order, without their frames."""
-        claim_or_resume(self.out / SETTINGS, self._settings())
-        try:
-            waiting = [[task_id for task_id in group if self._missing(task_id)] for group in self.suite.groups]
-            total = sum(len(self._missing(task_id)) for group in waiting for task_id in group)
-            rows = min(self.batch_size, max(map(len, waiting)), -(-len(self.task_ids) // self.workers))
-            for _ in with_progress("Rolling out", run_lots(_Worker(self, rows), waiting, self.workers), total):
-                pass
-        finally:
-            if not self.journal.folder.exists():  # so that a corrected command may use the folder
-                (self.out / SETTINGS).unlink()
-        sweep(self.journal.folder)
+        settings, threads = self._settings(), torch.get_num_threads()
+        with holding(self.out / SETTINGS):
+            claim_or_resume(self.out / SETTINGS, settings)
+            try:
+                waiting = [[task_id for task_id in group if self._missing(task_id)] for group in self.suite.groups]
+                total = sum(len(self._missing(task_id)) for group in waiting for task_id in group)
+                for _ in with_progress("Rolling out", run_lots(_Worker(self), waiting, self.workers), total):
+                    pass
+            finally:
+                torch.set_num_threads(threads)
+                if self.journal.is_empty:  # so that a corrected command may use the folder
+                    shutil.rmtree(self.journal.folder, ignore_errors=True)
+                    (self.out / SETTINGS).unlink()
+            sweep(self.out)
         return list(self._read(AGENT))
 
     def metrics(self, rollouts: Sequence[Rollout]) -> Scores:
@@ -109,13 +124,15 @@ class Evaluation:
             return BlindPriors(self._store)
         if not isinstance(self.suite, Houses):
             return None
+        return BlindPriors(self.journal.training_records(self._generate_training_records))
+
+    def _generate_training_records(self) -> list[Record]:
         body = self.suite.embodiment
         shrink = min(1.0, PRIOR_PIXELS / body.image_width)  # the text hardly depends on the size of the frames
         size = {name: round(getattr(body, name) * shrink) for name in ("image_height", "image_width")}
-        houses = Houses("train", replace(body, **size), PRIOR_HOUSES)
-        records = run_lots(partial(_expert_records, houses), houses.groups, self.workers)
+        records = expert_records(Houses("train", replace(body, **size), PRIOR_HOUSES), PRIOR_QUESTIONS, self.workers)
         records = with_progress("Fitting the blind baselines", records, PRIOR_HOUSES)
-        return BlindPriors(sorted(records, key=lambda record: record.id))
+        return sorted((replace(record, poses=None) for record in records), key=lambda record: record.id)
 
     @cached_property
     def _store(self) -> Store | None:
@@ -127,8 +144,11 @@ class Evaluation:
 
     @cached_property
     def contenders(self) -> list[str]:
-        blind = [NO_IMAGES, SAME_QUESTIONS] if self.blind else []
-        return [AGENT, *walking_rules(self.priors), *blind] if self.suite.has_goals else [AGENT]
+        return [AGENT, *self.rules, *((NO_IMAGES, SAME_QUESTIONS) if self.blind else ())]
+
+    @cached_property
+    def rules(self) -> dict[str, Rule]:
+        return walking_rules(self.priors) if self.suite.has_goals else {}
 
     def _missing(self, task_id: str) -> list[str]:
         return [name for name in self.contenders if not self.journal.has(name, task_id)]
@@ -150,52 +170,88 @@ class Evaluation:
         }
 
 
+def require_readable(checkpoint: Path, instructions: Mapping[str, str]) -> None:
+    """Refuse now an episode's instruction that would stop the job hours in."""
+    config = load_config(checkpoint)
+    text = Text(PreTrainedTokenizerFast.from_pretrained(checkpoint / REASONER), config)
+    for episode, instruction in instructions.items():
+        try:
+            text.instruction(instruction)
+        except ValueError as error:
+            raise ValueError(f"episode {episode}: {error}") from None
+
+
 class _Worker:
     """Loads each model once, when it is first needed."""
 
-    def __init__(self, job: Evaluation, rows: int) -> None:
-        self.job, self.rows = job, rows
+    def __init__(self, job: Evaluation) -> None:
+        self.job, self._mapped = job, set(job.task_ids[:MAPPED_EPISODES])
         self._streams: dict[Path, Stream] = {}
 
     def __call__(self, lot: Sequence[str]) -> Iterator[None]:
-        mapped = set(self.job.task_ids[:MAPPED_EPISODES])
-        for name in self.job.contenders:
-            if waiting := [task_id for task_id in lot if not self.job.journal.has(name, task_id)]:
-                for rollout in self._roll_out(name, waiting):
-                    is_mapped = name == AGENT and rollout.episode.task.id in mapped
-                    self.job.journal.write(name, rollout if is_mapped else replace(rollout, cognitive_maps=[]))
-                    yield
+        for contender, rollout in chain(self._models(lot), self._rules(lot)):
+            if contender == AGENT and rollout.episode.task.id in self._mapped:
+                rollout = replace(rollout, atlas_usage=self._atlas_usage(rollout))
+            else:
+                rollout = replace(rollout, cognitive_maps=[])
+            self.job.journal.write(contender, rollout)
+            yield
 
-    def _roll_out(self, contender: str, task_ids: list[str]) -> Iterator[Rollout]:
-        job, tasks = self.job, map(self.job.suite.open, task_ids)
-        if contender not in (AGENT, NO_IMAGES, SAME_QUESTIONS):
-            rule = walking_rules(job.priors)[contender]
-            return (follow(rule, simulator, task, job.max_steps) for simulator, task in tasks)
-        stream = self._stream(job.blind if job.blind and contender != AGENT else job.checkpoint)
-        if contender == SAME_QUESTIONS:
-            return retrace(stream, (job.journal.read(AGENT, task_id) for task_id in task_ids))
-        return roll_out(
-            stream,
-            tasks,
-            questions=job.questions,
-            multiple_choice=job.multiple_choice,
-            max_steps=job.max_steps,
-            without_recall=contender == AGENT,
-            keep_frames=False,
-        )
+    def _models(self, lot: Sequence[str]) -> Iterator[tuple[str, Rollout]]:
+        job = self.job
+        for contender in (AGENT, NO_IMAGES, SAME_QUESTIONS) if job.blind else (AGENT,):
+            if not (waiting := [task_id for task_id in lot if not job.journal.has(contender, task_id)]):
+                continue
+            stream = self._stream(job.blind if job.blind and contender != AGENT else job.checkpoint)
+            if contender == SAME_QUESTIONS:
+                rollouts = retrace(stream, (job.journal.read(AGENT, task_id) for task_id in waiting))
+            else:
+                rollouts = roll_out(
+                    stream,
+                    map(job.suite.open, waiting),
+                    questions=job.questions,
+                    multiple_choice=job.multiple_choice,
+                    max_steps=job.max_steps,
+                    without_recall=contender == AGENT,
+                    keep_frames=False,
+                )
+            yield from ((contender, rollout) for rollout in rollouts)
+
+    def _rules(self, lot: Sequence[str]) -> Iterator[tuple[str, Rollout]]:
+        job = self.job
+        for task_id in lot:
+            if waiting := [name for name in job.rules if not job.journal.has(name, task_id)]:
+                simulator, task = job.suite.open(task_id)
+                yield from ((name, follow(job.rules[name], simulator, task, job.max_steps)) for name in waiting)
+
+    @torch.no_grad()
+    def _atlas_usage(self, rollout: Rollout) -> list[int]:
+        """Hard assignments of the tokens of frames that are spread along the walk."""
+        stream, poses = self._stream(self.job.checkpoint), rollout.episode.poses[:-1]
+        model, simulator = stream.model, self.job.suite.open(rollout.episode.task.id)[0]
+        if not model.config.uses_map:
+            return []
+        frames = np.stack([simulator.render(pose).rgb for pose in poses[:: -(-len(poses) // ATLAS_FRAMES)]])
+        codes = []
+        for batch in torch.from_numpy(frames).split(stream.size):  # no more at once than a step takes
+            fused = model.perceive(model.encode(batch), torch.zeros(len(batch), device=model.device))[0]
+            codes.append(model.memory.atlas(normalize(fused), return_nearest=True)[1].flatten())
+        return torch.cat(codes).bincount(minlength=model.config.atlas_codes).tolist()
 
     def _stream(self, checkpoint: Path) -> Stream:
+        """The number of rows or of threads changes the logits' last bits, so neither follows the work that is left."""
         if checkpoint not in self._streams:
-            job = self.job
+            job, device = self.job, choose_device(self.job.device)
+            if device == torch.device("cuda"):
+                device = torch.device("cuda", worker_number() % torch.cuda.device_count())
+                torch.cuda.set_device(device)
             disable_progress_bar()
-            torch.set_num_threads(min(torch.get_num_threads(), max(1, joblib.cpu_count() // job.workers)))
-            model = load_model(checkpoint, device=choose_device(job.device), quantization=job.quantization)
-            self._streams[checkpoint] = Stream(model, self.rows)
+            model = load_model(checkpoint, device=device, quantization=job.quantization)
+            is_small = sum(parameter.numel() for parameter in model.parameters()) < ONE_THREAD_PARAMETERS
+            share = 1 if is_small else max(1, joblib.cpu_count() // job.workers)
+            torch.set_num_threads(min(torch.get_num_threads(), share))
+            self._streams[checkpoint] = Stream(model, min(job.batch_size, max(map(len, job.suite.groups))))
         return self._streams[checkpoint]
-
-
-def _expert_records(houses: Houses, lot: Sequence[str]) -> Iterator[Record]:
-    return (record_walk(houses, task_id, PRIOR_QUESTIONS)[0] for task_id in lot)
 
 
 def _digest(checkpoint: Path) -> str:

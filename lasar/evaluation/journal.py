@@ -3,8 +3,10 @@
 import base64
 import gzip
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -13,6 +15,7 @@ from lasar.embodiment import Action
 from lasar.evaluation.outcomes import Answer, Rollout
 from lasar.folders import atomically
 from lasar.mindcraft import Episode, Task
+from lasar.mindcraft.store import Record
 from lasar.mindcraft.typed_json import from_json, to_json
 from lasar.worlds import Pose, Scene
 
@@ -28,6 +31,7 @@ class _Entry:
     answers: list[Answer]
     answers_without_recall: list[Answer]
     cognitive_maps: list[str]  # float16, in base 64
+    atlas_usage: list[int]
 
 
 @dataclass(frozen=True)
@@ -44,24 +48,43 @@ class Journal:
         maps = [base64.b64encode(one.astype("<f2").tobytes()).decode() for one in rollout.cognitive_maps]
         walked = episode.poses, episode.actions, episode.regions, rollout.distances
         scene = replace(episode.scene, objects=(), walls=())
-        entry = _Entry(episode.task, scene, *walked, rollout.answers, rollout.answers_without_recall, maps)
-        file = self._file(contender, episode.task.id)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(file) as partial:
-            partial.write_bytes(gzip.compress(to_json(_Entry, entry), mtime=0))
+        said = rollout.answers, rollout.answers_without_recall
+        entry = _Entry(episode.task, scene, *walked, *said, maps, rollout.atlas_usage)
+        _write(self._file(contender, episode.task.id), _Entry, entry)
 
     def read(self, contender: str, task_id: str) -> Rollout:
         file = self._file(contender, task_id)
-        try:
-            entry: _Entry = from_json(_Entry, gzip.decompress(file.read_bytes()), file.name)
-            if entry.task.id != task_id:
-                raise ValueError(f"it holds task {entry.task.id}")
-        except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
-            raise ValueError(f"{file} is damaged ({error}): delete it, and repeat the command") from None
+        entry: _Entry = _read(file, _Entry)
+        if entry.task.id != task_id:
+            raise ValueError(f"{file} holds task {entry.task.id}: delete it, and repeat the command")
         maps = [np.frombuffer(base64.b64decode(one), "<f2").astype(np.float32) for one in entry.cognitive_maps]
         queries, no_frames = list(dict.fromkeys(asked.query for asked in entry.answers)), np.empty(0, np.uint8)
         episode = Episode(entry.task, entry.scene, no_frames, entry.actions, [], entry.poses, entry.regions, queries)
-        return Rollout(episode, entry.distances, entry.answers, maps, entry.answers_without_recall)
+        return Rollout(episode, entry.distances, entry.answers, maps, entry.answers_without_recall, entry.atlas_usage)
+
+    def training_records(self, generate: Callable[[], list[Record]]) -> list[Record]:
+        """The episodes that the blind baselines are fitted to. Only a job's first start has to `generate` them."""
+        if (file := self.folder / "training.json.gz").exists():
+            return _read(file, list[Record])
+        _write(file, list[Record], records := generate())
+        return records
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.folder.glob("*/*.json.gz"))
 
     def _file(self, contender: str, task_id: str) -> Path:
         return self.folder / contender / f"{quote(task_id, safe='')}.json.gz"
+
+
+def _write(file: Path, kind: Any, value: Any) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(file) as partial:
+        partial.write_bytes(gzip.compress(to_json(kind, value), compresslevel=6, mtime=0))
+
+
+def _read(file: Path, kind: Any) -> Any:
+    try:
+        return from_json(kind, gzip.decompress(file.read_bytes()), file.name)
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
+        raise ValueError(f"{file} is damaged ({error}): delete it, and repeat the command") from None

@@ -49,7 +49,7 @@ def score(rollouts: Iterable[Rollout], *, navigation: bool = True) -> Scores:
 
 def pool(rows: Sequence[dict[str, Ratio]]) -> Scores:
     """The scores of episodes that each have a row. A metric that nothing counts towards is left out."""
-    draws = np.random.default_rng(0).multinomial(len(rows), np.full(len(rows), 1 / len(rows)), RESAMPLES)
+    draws = np.random.default_rng(0).multinomial(len(rows), np.full(len(rows), 1 / len(rows)), RESAMPLES).astype(float)
     scores: Scores = {}
     intervals = {}
     for name in dict.fromkeys(name for row in rows for name in row):

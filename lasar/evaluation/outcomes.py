@@ -36,6 +36,7 @@ class Rollout:
     answers: list[Answer] = field(default_factory=list)
     cognitive_maps: list[np.ndarray] = field(default_factory=list)  # m_t of each step, if the agent has one
     answers_without_recall: list[Answer] = field(default_factory=list)  # to retrospective questions, asked again
+    atlas_usage: list[int] = field(default_factory=list)  # how many of its tokens chose each code, if counted
 
 
 def measure(walk: Walk) -> tuple[Episode, list[float]]:

@@ -1,5 +1,6 @@
 """Episodes to watch again: which ones, their frames, and their floor plans."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from lasar.embodiment import Action
 from lasar.evaluation.metrics import is_success
 from lasar.evaluation.outcomes import Rollout
 from lasar.mindcraft import Episode
@@ -40,6 +42,13 @@ def choose_replays(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """The first few successes, and the first few failures."""
     by_outcome = ([rollout for rollout in rollouts if is_success(rollout) == outcome] for outcome in (True, False))
     return [rollout for alike in by_outcome for rollout in alike[:REPLAYS_PER_OUTCOME]]
+
+
+def ending(rollout: Rollout) -> str:
+    """Where a walk ended, and why it failed if that does not say."""
+    error = rollout.distances[-1]
+    where = f"{error:.1f} m from the goal" if math.isfinite(error) else "with no way to the goal"
+    return where if rollout.episode.actions[-1] == Action.STOP else f"{where}, out of steps"
 
 
 def render_again(rollout: Rollout, simulator: Simulator) -> Rollout:

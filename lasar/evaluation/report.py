@@ -13,7 +13,7 @@ from PIL import Image
 from lasar.evaluation.charts import Curves, draw_atlas_usage, draw_cognitive_maps, draw_curves
 from lasar.evaluation.metrics import Scores, is_success
 from lasar.evaluation.outcomes import Rollout
-from lasar.evaluation.replays import choose_replays, floor_plan, shrink
+from lasar.evaluation.replays import choose_replays, ending, floor_plan, shrink
 from lasar.evaluation.tables import CONTENDERS, METRES, TABLES, contenders_of
 from lasar.folders import atomically
 
@@ -31,8 +31,8 @@ def write_report(
 ) -> None:
     """Writes the scores of `compare`, charts, and the first few successes and failures that have frames.
 
-    `curves` holds (step, value) series by name, `atlas_usage` a count for each code, and `facts` anything else
-    worth stating about the run. All text is escaped.
+    `curves` holds (step, value) series by name, `atlas_usage` a count for each code (by default the rollouts' own),
+    and `facts` anything else worth stating about the run. All text is escaped.
     """
     contenders = contenders_of(metrics)
     tables = [
@@ -40,6 +40,8 @@ def write_report(
         for title, rows in TABLES.items()
     ]
     memory_charts = {}
+    if not len(atlas_usage):
+        atlas_usage = list(map(sum, zip(*filter(None, (rollout.atlas_usage for rollout in rollouts)), strict=True)))
     if sum(atlas_usage):
         memory_charts["Atlas usage"] = draw_atlas_usage(atlas_usage)
     if any(rollout.cognitive_maps for rollout in rollouts):
@@ -79,7 +81,7 @@ def _replay(rollout: Rollout) -> dict[str, Any]:
         "task": episode.task,
         "plan": floor_plan(episode),
         "is_success": is_success(rollout),
-        "error": rollout.distances[-1],
+        "ending": ending(rollout),
         "answers": rollout.answers,
         "steps": steps,
     }

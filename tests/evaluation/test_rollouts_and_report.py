@@ -10,7 +10,7 @@ import torch
 
 from lasar import Agent
 from lasar.embodiment import Action, Embodiment
-from lasar.evaluation import BlindPriors, compare, roll_out, write_report
+from lasar.evaluation import BlindPriors, compare, roll_out, score, write_report
 from lasar.mindcraft import Walk, generate_episodes, generate_task, vocabulary_texts
 from lasar.model import Lasar, Stream, tiny
 
@@ -95,6 +95,24 @@ def test_a_batch_gives_what_one_agent_does(tasks):
     for one, other in zip(alone, together, strict=True):
         assert one.episode.actions == other.episode.actions and one.answers == other.answers
         np.testing.assert_allclose(one.cognitive_maps, other.cognitive_maps, atol=1e-4)
+
+
+def test_retrospective_questions_are_asked_again_without_recall(tasks, monkeypatch):
+    """The stream is made to walk the expert's route, and to be right only while it may recall."""
+    [(simulator, task)], oracle = tasks[:1], Oracle(tasks)
+    stream = Stream(Lasar(tiny(vocabulary_texts(), BODY)))
+
+    def step(frames, previous):
+        action = oracle.step(frames[0].numpy(), oracle.walk.actions[-1] if oracle.walk.actions else None)
+        return torch.eye(4)[[action]]
+
+    monkeypatch.setattr(stream, "reset", lambda row, instruction: oracle.reset(instruction))
+    monkeypatch.setattr(stream, "step", step)
+    monkeypatch.setattr(stream, "ask", lambda row, *asked, recall=True: oracle.ask(*asked) if recall else "")
+    scores = score(roll_out(stream, [(simulator, task)], without_recall=True))
+    assert scores["qa_acc"] == scores["qa_acc_L1.1"] == scores["cmc"] == 1
+    assert scores["qa_acc_L1.1_no_recall"] == 0
+    assert all(key.startswith("qa_acc_L1") for key in scores if key.endswith("no_recall"))
 
 
 def test_mismatches_are_refused(tasks, rollouts):

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ Curves = Mapping[str, Sequence[tuple[float, float]]]
 
 INK = "#2563c9"
 MAX_POINTS = 1500
+MAX_ROOMS, MAX_LABEL = 19, 24  # a scan has more kinds of room than there are colours to tell apart
 
 
 def draw_curves(curves: Curves) -> bytes:
@@ -55,13 +57,16 @@ def draw_cognitive_maps(rollouts: Sequence[Rollout]) -> bytes:
     axes.set_title("Cognitive maps, by the room that the agent is in", fontsize=10)
     if len(samples) > 1:
         maps, rooms = map(np.array, zip(*samples, strict=True))
+        named = [room for room, _ in Counter(filter(None, rooms)).most_common(MAX_ROOMS)]
+        rooms = np.where(np.isin(rooms, named), rooms, "other")
         maps -= maps.mean(0)
         points = maps @ np.linalg.svd(maps, full_matrices=False).Vh[:2].T
         for index, room in enumerate(np.unique(rooms)):
             colour = colormaps["tab20"](2 * index % 20 + index // 10 % 2)
             x, y = points[rooms == room].T
-            axes.scatter(x, y, s=7, color=colour, linewidths=0, label=room)
-        figure.legend(loc="outside right center", fontsize=8, frameon=False, markerscale=2)
+            axes.scatter(x, y, s=7, color=colour, linewidths=0, label=room[:MAX_LABEL])
+        for label in figure.legend(loc="outside right center", fontsize=8, frameon=False, markerscale=2).get_texts():
+            label.set_parse_math(False)
     return _svg(figure)
 
 

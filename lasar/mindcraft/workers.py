@@ -1,6 +1,7 @@
 """Long jobs over a suite's tasks, shared among processes that each keep a scene or a model loaded."""
 
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+LOG_SECONDS = 60
 _WORKER = "lasar worker "
 
 
@@ -77,10 +79,15 @@ def worker_number() -> int:
 
 
 def with_progress(stage: str, results: Iterable[Result], total: int) -> Iterator[Result]:
-    """Shows a bar in a terminal, and nothing in a log."""
+    """Shows a bar in a terminal, and in a log a line a minute."""
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        yield from bar.track(results, total, description=stage)
+        logged = time.monotonic()
+        for done, result in enumerate(bar.track(results, total, description=stage), start=1):
+            if not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
+                print(f"{stage}: {done:,} of {total:,}", flush=True)
+                logged = time.monotonic()
+            yield result
 
 
 @contextmanager

@@ -96,8 +96,15 @@ class ModelConfig:
     detail_grid: Grid = (14, 14)  # the current frame, in a branch
     summary_grid: Grid = (2, 2)  # each frame, in the trunk
     recall_grid: Grid = (7, 7)  # a past frame that a question recalls
+    action_token: bool = True  # in the trunk, the previous action is a token of its own, or is added to the summary
     trunk_steps: int = 400  # a token sees the instruction and this many of the latest steps
     recall_frames: int = 16  # a question recalls at most this many frames, spread over the whole episode
+    recall: Literal["tokens", "lookup"] = "tokens"  # they join the question's branch, or its words look them up
+
+    # For ablations and baselines.
+    uses_geometry: bool = True  # if not, F' = F
+    uses_map: bool = True  # if not, there is no cognitive map, and [MAP] has a plain learned embedding
+    blind: bool = False  # every frame looks the same
 
     max_instruction_tokens: int = 512
     max_question_tokens: int = 512  # options included
@@ -106,12 +113,14 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, int | tuple) and min(value if isinstance(value, tuple) else [value]) < 1:
+            if type(value) in (int, tuple) and min(value if isinstance(value, tuple) else [value]) < 1:
                 raise ValueError(f"{name} must be positive, got {value}")
         for name in ("detail_grid", "summary_grid", "recall_grid"):
             grid = getattr(self, name)
             if grid[0] > self.feature_grid[0] or grid[1] > self.feature_grid[1]:
                 raise ValueError(f"{name} {grid} is finer than feature_grid {self.feature_grid}")
+        if self.recall == "lookup" and self.recall_grid != self.feature_grid:
+            raise ValueError(f"a lookup reads every cell, so recall_grid must be feature_grid {self.feature_grid}")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "ModelConfig":

@@ -22,29 +22,33 @@ TRUNK = 0  # the branch of the trunk's tokens; real branches count from 1
 NOWHERE = -1  # the position, step and branch of padding and of empty cache slots
 
 
-def step_tokens(previous_action: Tensor, summary: Tensor) -> Tensor:
-    """What a step adds to the trunk: [F,D] and [F,S,D] to [F,1+S,D]."""
-    return torch.cat([previous_action[:, None], summary], dim=1)
-
-
 def decision_tokens(detail: Tensor, cognitive_map: Tensor) -> Tensor:
     """A decision's branch: [F,N,D] and [F,D] to [F,N+1,D]. The action is read from its last token."""
     return torch.cat([detail, cognitive_map[:, None]], dim=1)
 
 
-def question_tokens(recalled: Tensor, detail: Tensor, question: Tensor, cognitive_map: Tensor) -> list[Tensor]:
-    """The pieces [*,D] of a question's branch, in order. The answer follows, and starts from the last token."""
-    return [recalled.flatten(0, 1), detail, question, cognitive_map[None]]
+def question_tokens(recalled: Tensor | None, detail: Tensor, question: Tensor, cognitive_map: Tensor) -> list[Tensor]:
+    """The pieces [*,D] of a question's branch, in order. The answer follows, and starts from the last token.
+
+    `recalled` [R,N,D] is None where the question's words have looked the frames up instead.
+    """
+    return [*([] if recalled is None else [recalled.flatten(0, 1)]), detail, question, cognitive_map[None]]
 
 
 class Layout:
     """Places, visibility and recall. `origin` is always the length of the instruction, where step 0 starts."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.step_length = 1 + math.prod(config.summary_grid)
+        self.action_token = config.action_token
+        self.step_length = config.action_token + math.prod(config.summary_grid)
         self.decision_length = math.prod(config.detail_grid) + 1
         self.trunk_steps = config.trunk_steps
         self.recall_frames = config.recall_frames
+
+    def step_tokens(self, previous_action: Tensor, summary: Tensor) -> Tensor:
+        """What a step adds to the trunk: [F,D] and [F,S,D] to [F,`step_length`,D]."""
+        action = previous_action[:, None]
+        return torch.cat([action, summary], dim=1) if self.action_token else action + summary
 
     def trunk_places(self, origin: Tensor, position: Tensor) -> Tensor:
         """The places of the trunk's tokens at `position`."""

@@ -22,10 +22,10 @@ class Fusion(nn.Module):
     learned code for each cell, which starts each token off looking at the geometry of its own cell.
     """
 
-    def __init__(self, width: int, geometric_width: int, cells: int, heads: int) -> None:
+    def __init__(self, width: int, geometric_width: int, config: ModelConfig) -> None:
         super().__init__()
-        self.heads = heads
-        self.cell_code = nn.Parameter(torch.randn(cells, width))
+        self.heads = config.heads
+        self.cell_code = nn.Parameter(torch.randn(math.prod(config.feature_grid), width))
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(geometric_width, 2 * width)
         self.output = nn.Linear(width, width)
@@ -37,6 +37,13 @@ class Fusion(nn.Module):
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in inputs)
         attended = F.scaled_dot_product_attention(query, key, value)
         return semantic + self.output(attended.transpose(1, 2).flatten(2))
+
+
+class SemanticsAlone(nn.Module):
+    """F' = F: what stands in for `Fusion` in a model without geometry."""
+
+    def forward(self, features: Features) -> Tensor:
+        return normalize(features.semantic.float())
 
 
 class Memory(nn.Module):

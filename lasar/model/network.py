@@ -1,6 +1,5 @@
 """LASAR, and its training pass over whole episodes."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,14 +13,15 @@ from lasar.embodiment import Action
 from lasar.model.compaction import compact
 from lasar.model.config import ModelConfig, Quantization
 from lasar.model.encoders import Encoder
+from lasar.model.evidence import Evidence
 from lasar.model.inputs import NO_ACTION, Episode, Features, Question
 from lasar.model.layout import Layout
-from lasar.model.memory import Fusion, Memory, Projector, normalize
+from lasar.model.memory import Fusion, Memory, Projector, SemanticsAlone, Views, normalize
 from lasar.model.packing import Packing
 from lasar.model.reasoner import Reasoner
 from lasar.model.text import Text
 from lasar.model.tree import run_tree
-from lasar_kernels import VQLoss
+from lasar_kernels import PoolState, VQLoss
 
 EPISODE_EMBEDDING_WIDTH = 128
 
@@ -40,7 +40,7 @@ class Outputs:
     cognitive_maps: Tensor  # m, [frames, width]
     frame_embeddings: Tensor  # what L_epi compares, [frames, 128]
     episode_lengths: Sequence[int]
-    atlas_fit: VQLoss
+    atlas_fit: VQLoss | None  # None in a model without a cognitive map
 
 
 class Lasar(nn.Module):
@@ -66,13 +66,19 @@ class Lasar(nn.Module):
         self.text = Text(self.reasoner.tokenizer, config)
         self.semantic = Encoder(config.semantic, config.feature_grid, self.dtype)
         self.geometric = Encoder(config.geometric, config.feature_grid, self.dtype)
+        if self.reasoner.quantization and not trainable:  # before they reach the device
+            self.semantic.compress()
+            self.geometric.compress()
 
         self.width = width = self.semantic.width
         if width % config.heads:
             raise ValueError(f"heads ({config.heads}) must divide the semantic encoder's width ({width})")
-        self.fusion = Fusion(width, self.geometric.width, math.prod(config.feature_grid), config.heads)
+        self.fusion = Fusion(width, self.geometric.width, config) if config.uses_geometry else SemanticsAlone()
         self.memory = Memory(width, config)
         self.projector = Projector(width, self.reasoner.width, config)
+        self.evidence = None
+        if config.recall == "lookup":
+            self.evidence = Evidence(len(self.reasoner.tokenizer), width, self.reasoner.width, config.feature_grid)
         self.map_projection = nn.Linear(width, self.reasoner.width)
         self.episode_head = nn.Linear(width, EPISODE_EMBEDDING_WIDTH)
         # The action tokens' rows of the vocabulary, kept apart so that they train while its tables stay frozen.
@@ -99,10 +105,8 @@ class Lasar(nn.Module):
         return self
 
     def prepare_for_inference(self) -> Self:
-        """Once the weights are final: compress a quantized model's encoders, or merge any other's adapters."""
+        """Once the weights are final: compact a quantized model, or merge any other's adapters."""
         if self.reasoner.quantization:
-            self.semantic.compress()
-            self.geometric.compress()
             compact(self, self.device)
         else:
             self.reasoner.merge_adapters()
@@ -125,25 +129,45 @@ class Lasar(nn.Module):
         """What stands in place of [MAP]'s embedding."""
         return self.map_projection(normalize(cognitive_maps))
 
+    def perceive(self, features: Features, steps: Tensor) -> tuple[Tensor, Tensor, Views]:
+        """The frames of `steps` [F] as F' [F,N,D], as F' with its time code, and as the reasoner sees them."""
+        if self.config.blind:
+            features = Features(*map(torch.zeros_like, features))
+        fused = self.fusion(features)
+        frames = self.memory.stamp(fused, steps)
+        views = self.projector(frames)
+        if self.evidence is not None:
+            views = views._replace(recall=self.evidence.cells(features.semantic, views.recall))
+        return fused, frames, views
+
+    def map(self, frames: Tensor, state: PoolState | None = None) -> tuple[Tensor, PoolState | None]:
+        """Stamped frames [B,T,N,D] to m_t [B,T,D]. Without a map it is zero, so [MAP] is `map_projection`'s bias."""
+        if not self.config.uses_map:
+            return frames.new_zeros(*frames.shape[:2], self.width), state
+        return self.memory(frames, state)
+
     def forward(self, episodes: Sequence[Episode]) -> Outputs:
         """Score every decision and question of `episodes`, whose features may be on any device."""
-        with nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype):
-            return self._score(episodes, Packing(episodes, self.config, self.layout, self.text))
-
-    def _score(self, episodes: Sequence[Episode], packing: Packing) -> Outputs:
-        device = self.device
+        packing = Packing(episodes, self.config, self.layout, self.text)
         parts = zip(*(episode.features for episode in episodes), strict=True)
-        fused = self.fusion(Features(*(torch.cat([frames.to(device) for frames in part]) for part in parts)))
-        # Detached, or the entropy term would shrink the features. It comes first because it may restart dead codes.
-        atlas_fit = self.memory.atlas.vq_loss(normalize(fused.detach()))
+        # Before autocast, which refuses to join float16 tensors when it casts to bfloat16.
+        features = Features(*(torch.cat([frames.to(self.device) for frames in part]) for part in parts))
+        with nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype):
+            return self._score(features, packing)
 
-        frames = self.memory.stamp(fused, packing.steps.to(device))
+    def _score(self, features: Features, packing: Packing) -> Outputs:
+        device = self.device
+        fused, frames, views = self.perceive(features, packing.steps.to(device))
+        # Detached, or the entropy term would shrink the features. It comes first because it may restart dead codes.
+        atlas_fit = self.memory.atlas.vq_loss(normalize(fused.detach())) if self.config.uses_map else None
+
         cognitive_maps = self._cognitive_maps(frames, packing.lengths)
         tokens = packing.tokens(
             words=self.reasoner.embed(packing.words, device),
             actions=self.embed_actions(packing.previous_actions.to(device)),
-            views=self.projector(frames),
+            views=views,
             maps=self.embed_maps(cognitive_maps),
+            evidence=self.evidence,
         )
         hidden = run_tree(
             self.reasoner, self.layout, tokens, packing.places, packing.rows, packing.read, self.config.tokens_per_pass
@@ -171,5 +195,5 @@ class Lasar(nn.Module):
         longest = max(lengths)
         real = (torch.arange(longest) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0].to(frames.device)
         padded = frames.new_zeros(len(lengths) * longest, *frames.shape[1:]).index_copy_(0, real, frames)
-        maps, _ = self.memory(padded.unflatten(0, (-1, longest)))
+        maps, _ = self.map(padded.unflatten(0, (-1, longest)))
         return maps.flatten(0, 1).index_select(0, real)

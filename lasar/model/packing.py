@@ -5,18 +5,20 @@ from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lasar.embodiment import Action
 from lasar.model.config import ModelConfig
+from lasar.model.evidence import Evidence
 from lasar.model.inputs import NO_ACTION, Episode
-from lasar.model.layout import Layout, decision_tokens, question_tokens, step_tokens
+from lasar.model.layout import Layout, decision_tokens, question_tokens
 from lasar.model.memory import Views
 from lasar.model.text import Text
 from lasar.model.tree import Row
 
 # Each row copies its trunk's keys, and scores its tokens against each other. Short decisions share rows of about this
 # many tokens, which balances the two costs.
-ROW_TOKENS = 96
+ROW_TOKENS = 48
 
 
 class Packing:
@@ -25,6 +27,7 @@ class Packing:
     def __init__(self, episodes: Sequence[Episode], config: ModelConfig, layout: Layout, text: Text) -> None:
         if not episodes:
             raise ValueError("a batch needs at least one episode")
+        self.layout = layout
         self.lengths = [len(episode) for episode in episodes]
         episode_of, self.steps = _ragged(self.lengths)
         actions = _checked("actions", [episode.actions for episode in episodes], len(Action))
@@ -38,14 +41,18 @@ class Packing:
         asked_at = _long([question.step for question in self.questions])
         first_frames = (self.steps == 0).nonzero()[:, 0][asked_in]
         self.asked = first_frames + asked_at
-        recalled, exists = layout.recalled(asked_at)
-        self.recalled = (first_frames[:, None] + recalled)[exists]
-        self.recall_counts = exists.sum(1).tolist()
+        recalled, self.exists = layout.recalled(asked_at)
+        self.recalled = first_frames[:, None] + recalled * self.exists
+        self.recall_counts = (self.exists & (config.recall == "tokens")).sum(1).tolist()  # of frames in each branch
 
         instructions = [text.instruction(episode.instruction) for episode in episodes]
-        prompts = [text.question(question.text, question.options) for question in self.questions]
+        self.prompts = [text.question(question.text, question.options) for question in self.questions]
         self.answers = [text.answer(question.answer) for question in self.questions]
-        texts = [*instructions, *prompts, *(answer[:-1] for answer in self.answers)]  # nothing follows the end token
+        texts = [
+            *instructions,
+            *self.prompts,
+            *(answer[:-1] for answer in self.answers),
+        ]  # nothing follows the end token
         self.words = list(chain(*texts))
         self.text_lengths = [len(ids) for ids in texts]
 
@@ -54,7 +61,7 @@ class Packing:
         recall_length = config.recall_grid[0] * config.recall_grid[1]
         question_lengths = [
             count * recall_length + layout.decision_length + len(prompt) + len(answer) - 1
-            for count, prompt, answer in zip(self.recall_counts, prompts, self.answers, strict=True)
+            for count, prompt, answer in zip(self.recall_counts, self.prompts, self.answers, strict=True)
         ]
         branch_lengths = [layout.decision_length] * len(self.decided) + question_lengths
 
@@ -75,29 +82,46 @@ class Packing:
             self.rows += [Row("decisions", episode, size * layout.decision_length) for size in sizes]
         self.rows += [Row("question", *row) for row in zip(asked_in.tolist(), question_lengths, strict=True)]
 
-    def tokens(self, words: Tensor, actions: Tensor, views: Views, maps: Tensor) -> Tensor:
+    def tokens(self, words: Tensor, actions: Tensor, views: Views, maps: Tensor, evidence: Evidence | None) -> Tensor:
         """The flat sequence [L,D], from the embeddings of `self.words` and of each frame's action, views and map."""
-
-        def select(source: Tensor, frames: Tensor) -> Tensor:
-            return source.index_select(0, frames.to(source.device))
-
         # Pieces come from `split` and `unbind`, whose backward is one `cat`; a slice's fills a whole tensor with zeros.
         texts = words.split(self.text_lengths)
         episodes, questions = len(self.lengths), len(self.questions)
         pieces = []
-        for instruction, steps in zip(texts, step_tokens(actions, views.summary).split(self.lengths), strict=False):
+        trunks = self.layout.step_tokens(actions, views.summary).split(self.lengths)
+        for instruction, steps in zip(texts, trunks, strict=False):
             pieces += [instruction, steps.flatten(0, 1)]
-        pieces.append(decision_tokens(select(views.detail, self.decided), select(maps, self.decided)).flatten(0, 1))
-        for recalled, detail, prompt, cognitive_map, answer in zip(
-            select(views.recall, self.recalled).split(self.recall_counts),
-            select(views.detail, self.asked).unbind(),
-            texts[episodes : episodes + questions],
-            select(maps, self.asked).unbind(),
+        pieces.append(decision_tokens(_select(views.detail, self.decided), _select(maps, self.decided)).flatten(0, 1))
+
+        prompts = texts[episodes : episodes + questions]
+        recalled: Sequence[Tensor | None] = [None] * questions
+        if evidence is None:
+            recalled = _select(views.recall, self.recalled[self.exists]).split(self.recall_counts)
+        elif prompts:
+            prompts = (torch.cat(prompts) + self._look_up(evidence, views.recall)).split(list(map(len, self.prompts)))
+        for frames, detail, prompt, cognitive_map, answer in zip(
+            recalled,
+            _select(views.detail, self.asked).unbind(),
+            prompts,
+            _select(maps, self.asked).unbind(),
             texts[episodes + questions :],
             strict=True,
         ):
-            pieces += [*question_tokens(recalled, detail, prompt, cognitive_map), answer]
+            pieces += [*question_tokens(frames, detail, prompt, cognitive_map), answer]
         return torch.cat(pieces)
+
+    def _look_up(self, evidence: Evidence, cells: Tensor) -> Tensor:
+        """What the words of all the questions find among the frames' `cells`: [words, D]."""
+        ids = pad_sequence(list(map(_long, self.prompts)), batch_first=True).to(cells.device)
+        frames = torch.cat([self.asked[:, None], self.recalled], dim=1)
+        steps, exists = self.steps[frames].to(cells.device), self.exists.to(cells.device)
+        found = evidence(ids, _select(cells, frames.flatten()).unflatten(0, frames.shape), steps, exists)
+        question, offset = _ragged(list(map(len, self.prompts)))
+        return _select(found.flatten(0, 1), question * ids.shape[1] + offset)
+
+
+def _select(source: Tensor, rows: Tensor) -> Tensor:
+    return source.index_select(0, rows.to(source.device))
 
 
 def _long(values: Sequence[int]) -> Tensor:

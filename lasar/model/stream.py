@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from lasar.embodiment import Action
 from lasar.model.cache import Cache
 from lasar.model.inputs import NO_ACTION, Features
-from lasar.model.layout import NOWHERE, TRUNK, decision_tokens, question_tokens, step_tokens
+from lasar.model.layout import NOWHERE, TRUNK, decision_tokens, question_tokens
 from lasar.model.network import Lasar
 from lasar_kernels import PoolState
 
@@ -50,7 +50,8 @@ class Stream:
         # Frames that a question may recall are consecutive multiples of a power of two, so modulo an odd number they
         # never collide. One more slot takes the frames that are not kept.
         self._recall_slots = layout.recall_frames | 1
-        recall_shape = (size, self._recall_slots + 1, model.projector.sizes[2], model.reasoner.width)
+        recall_width = model.reasoner.width if model.evidence is None else model.evidence.cell_width
+        recall_shape = (size, self._recall_slots + 1, model.projector.sizes[2], recall_width)
         self._recall = torch.zeros(recall_shape, dtype=model.reasoner.dtype, device=device)
         self._pool_state = PoolState.empty(size, config.heads, model.width, device=device)
 
@@ -88,10 +89,10 @@ class Stream:
         self._feed(frames, previous_actions, decide=False)
 
     @torch.no_grad()
-    def answer(self, row: int, question: str) -> str:
+    def answer(self, row: int, question: str, *, recall: bool = True) -> str:
         """The most likely answer, token by token, at `row`'s latest frame."""
         model, limit = self.model, self.model.config.max_answer_tokens
-        tokens = self._prompt(row, question, None)
+        tokens = self._prompt(row, question, None, recall)
         cache, ids, start = self._cache.fork(row, len(tokens) + limit), [], 0
         for _ in range(limit):
             offsets = torch.arange(start, start + len(tokens), device=model.device)
@@ -104,10 +105,10 @@ class Stream:
         return model.text.decode(ids)
 
     @torch.no_grad()
-    def score(self, row: int, question: str, options: Sequence[str]) -> Tensor:
+    def score(self, row: int, question: str, options: Sequence[str], *, recall: bool = True) -> Tensor:
         """The log-probability [options] of each option as the whole answer, in one pass."""
         model = self.model
-        prompt = self._prompt(row, question, options)
+        prompt = self._prompt(row, question, options, recall)
         answers = [model.text.answer(option) for option in options]
         # The options are branches of their own off the prompt, which in this fork counts as trunk.
         branches, offsets, readers = [TRUNK] * len(prompt), list(range(len(prompt))), []
@@ -122,13 +123,16 @@ class Stream:
         chosen = model.reasoner.logits(hidden[readers]).log_softmax(1)[range(len(readers)), list(chain(*answers))]
         return torch.stack([words.sum() for words in chosen.split([len(answer) for answer in answers])])
 
-    def ask(self, row: int, question: str, options: Sequence[str] | None = None) -> str:
-        """A free answer, or the most likely of `options`. Asking changes nothing that comes after."""
+    def ask(self, row: int, question: str, options: Sequence[str] | None = None, *, recall: bool = True) -> str:
+        """A free answer, or the most likely of `options`. Asking changes nothing that comes after.
+
+        With `recall=False` no past frame is recalled, which leaves their summaries and the cognitive map.
+        """
         if options is None:
-            return self.answer(row, question)
+            return self.answer(row, question, recall=recall)
         if isinstance(options, str | Mapping) or not (choices := list(options)):
             raise ValueError(f"options must be a list of one or more strings, got {options!r}")
-        return choices[int(self.score(row, question, choices).argmax())]
+        return choices[int(self.score(row, question, choices, recall=recall).argmax())]
 
     @torch.no_grad()
     def _feed(self, frames: Tensor, previous_actions: Sequence[int], decide: bool) -> None:
@@ -151,43 +155,48 @@ class Stream:
         """One step, from the input buffers to the output attributes. All other state changes in place."""
         model, layout, steps = self.model, self.model.layout, self._steps
         self.features = model.encode(self._frames)
-        frames = model.memory.stamp(model.fusion(self.features), steps)
-        maps, state = model.memory(frames[:, None], self._pool_state)
+        _, frames, views = model.perceive(self.features, steps)
+        maps, state = model.map(frames[:, None], self._pool_state)
         self._keep(state)
         self.cognitive_maps = maps[:, 0]
-        views = model.projector(frames)
-        self._detail, self._map_tokens = views.detail, model.embed_maps(self.cognitive_maps)
+        self._views, self._map_tokens = views, model.embed_maps(self.cognitive_maps)
 
         kept = steps % layout.recall_stride(steps) == 0
         recall_slots = torch.where(kept, steps % self._recall_slots, self._recall_slots)
         self._recall[torch.arange(self.size, device=steps.device), recall_slots] = views.recall.to(self._recall.dtype)
 
         actions = model.embed_actions(torch.where(steps > 0, self._previous_actions, NO_ACTION))
-        tokens = step_tokens(actions, views.summary)
+        tokens = layout.step_tokens(actions, views.summary)
         offsets = steps[:, None] * layout.step_length + torch.arange(layout.step_length, device=steps.device)
         places = layout.trunk_places(self._origins, self._origins + offsets)
         slots = self._ring_start + offsets % self._ring_length
         if decide:
             offsets = torch.arange(layout.decision_length, device=steps.device).expand(self.size, -1)
             branch = layout.branch_places(self._origins, steps[:, None], torch.ones_like(offsets), offsets)
-            tokens = torch.cat([tokens, decision_tokens(self._detail, self._map_tokens)], dim=1)
+            tokens = torch.cat([tokens, decision_tokens(views.detail, self._map_tokens)], dim=1)
             places = torch.cat([places, branch], dim=2)
             slots = torch.cat([slots, self._ring_start + self._ring_length + offsets], dim=1)
         self._logits = model.action_head(self._cache.extend(tokens, places, slots)[:, -1].float())
         steps += 1
 
-    def _keep(self, state: PoolState) -> None:
+    def _keep(self, state: PoolState | None) -> None:
         for kept, new in zip(tree_leaves(self._pool_state), tree_leaves(state), strict=True):
             kept.copy_(new)
 
-    def _prompt(self, row: int, question: str, options: Sequence[str] | None) -> Tensor:
+    def _prompt(self, row: int, question: str, options: Sequence[str] | None, recall: bool) -> Tensor:
         model = self.model
         if self._steps[row] == 0:
             raise RuntimeError("there is nothing to ask about yet: give the agent a frame first")
-        steps, exists = model.layout.recalled(self._steps[row] - 1)
-        recalled = self._recall[row, steps[exists] % self._recall_slots]
-        words = model.reasoner.embed(model.text.question(question, options), model.device)
-        return torch.cat(question_tokens(recalled, self._detail[row], words, self._map_tokens[row]))
+        steps, exists = model.layout.recalled(now := self._steps[row] - 1)
+        steps = steps[exists & recall]
+        recalled = self._recall[row, steps % self._recall_slots]
+        ids = model.text.question(question, options)
+        words, detail = model.reasoner.embed(ids, model.device), self._views.detail[row]
+        if model.evidence is None:
+            return torch.cat(question_tokens(recalled, detail, words, self._map_tokens[row]))
+        frames, steps = torch.cat([self._views.recall[row][None], recalled]), torch.cat([now[None], steps])
+        found = model.evidence(steps.new_tensor([ids]), frames[None], steps[None], exists.new_ones(1, len(recalled)))
+        return torch.cat(question_tokens(None, detail, words + found[0], self._map_tokens[row]))
 
     def _branch(
         self, fork: Cache, row: int, tokens: Tensor, branches: Tensor, offsets: Tensor, slots: Tensor

@@ -31,15 +31,18 @@ def tiny(vocabulary: Iterable[str], embodiment: Embodiment) -> ModelConfig:
             vocabulary=tuple(vocabulary),
         ),
         embodiment=embodiment,
-        loss=LossConfig(qa_weight=4.0, queue_size=1024),  # a question falls on one step in 13
+        loss=LossConfig(qa_weight=2.0, queue_size=1024),  # a question falls on one step in 13
         dtype="float32",
+        heads=2,
         feature_grid=(1, 8),
         detail_grid=(1, 4),
         summary_grid=(1, 1),
-        recall_grid=(1, 1),
+        recall_grid=(1, 8),
+        action_token=False,
         trunk_steps=96,
-        recall_frames=1,
+        recall_frames=32,
+        recall="lookup",
         max_instruction_tokens=128,
-        max_question_tokens=128,
+        max_question_tokens=256,
         max_answer_tokens=6,
     )

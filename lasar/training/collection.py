@@ -1,16 +1,14 @@
 """Training data from generated houses: the expert's walks, and the agent's own with the expert's advice (DAgger)."""
 
-import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from random import Random
-from threading import current_thread, main_thread
 
 import numpy as np
 import torch
 
 from lasar.embodiment import Action, Embodiment
 from lasar.mindcraft import Episode, Walk, generate_episodes, generate_task
+from lasar.mindcraft.workers import ignoring_ctrl_c
 from lasar.model import NO_ACTION, Features, Lasar, Stream
 from lasar.training.samples import Sample
 
@@ -30,7 +28,7 @@ def expert_episodes(houses: range, embodiment: Embodiment, **options: float) -> 
     for start in range(0, len(houses), EPISODES_IN_FLIGHT):
         lot = houses[start : start + EPISODES_IN_FLIGHT]
         workers = torch.get_num_threads()
-        with _ignoring_ctrl_c():
+        with ignoring_ctrl_c():
             episodes = generate_episodes("train", lot, embodiment, workers=workers, detours=DETOURS, **options)
         yield from list(episodes)
 
@@ -60,12 +58,3 @@ def dagger_samples(model: Lasar, houses: range, random: Random) -> Iterator[Samp
             if walk.done:
                 del running[row]
                 yield Sample.of(walk.episode(), Features(*map(torch.stack, zip(*seen, strict=True))))
-
-
-@contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
-    """Workers that start in here inherit this. They leave Ctrl-C to their parent, and print no tracebacks."""
-    with ExitStack() as stack:
-        if current_thread() is main_thread():  # no other may set a handler
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-        yield

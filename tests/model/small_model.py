@@ -9,6 +9,7 @@ from lasar.model.config import EncoderConfig, LossConfig, Preprocessing, Reasone
 VOCABULARY = ("go to the kitchen and stop", "which room is this? what colour was the sofa?", "living red dark blue")
 COLOURS = ("red", "dark blue", "blue")
 SIDE = 16
+LOOKUP = {"recall": "lookup", "recall_grid": (4, 4)}
 
 
 def small_config(lora_rank=0, reasoner=None, **changes):

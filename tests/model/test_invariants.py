@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from small_model import random_episode, random_frames, small_model
+from small_model import COLOURS, LOOKUP, random_episode, random_frames, small_config, small_model
 from torch.testing import assert_close
 
-from lasar.model import NO_ACTION, Episode, Question
+from lasar.model import NO_ACTION, Episode, Features, Question, Stream
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -18,9 +18,9 @@ def no_grad():
         yield
 
 
-@pytest.fixture(scope="module")
-def model():
-    return small_model()
+@pytest.fixture(scope="module", params=[{}, LOOKUP | {"action_token": False}], ids=["tokens", "lookup"])
+def model(request):
+    return small_model(small_config(**request.param))
 
 
 def asking(episode, *questions):
@@ -83,6 +83,50 @@ def test_privileged_labels_never_reach_the_network(model):
     episode = random_episode(model, 5)
     relabelled = [replace(question, key="kitchen", template="stop", region="red") for question in episode.questions]
     assert torch.equal(model([asking(episode, *relabelled)]).answer_logits, model([episode]).answer_logits)
+
+
+def test_without_recall_an_answer_owes_nothing_to_the_stored_frames(model):
+    stream = Stream(model)
+    stream.reset(0, "go to the kitchen")
+    for frame in random_frames(6):
+        stream.step(frame[None], [1])
+
+    def scores():
+        return [stream.score(0, "what colour was the sofa?", COLOURS, recall=recall) for recall in (True, False)]
+
+    before = scores()
+    stream._recall.normal_()
+    after = scores()
+    assert differ(after[0], before[0])
+    assert torch.equal(after[1], before[1])
+
+
+@pytest.mark.parametrize(
+    ("switch", "unseen"),
+    [({}, ()), ({"uses_geometry": False}, ("geometric",)), ({"blind": True}, ("semantic", "geometric"))],
+)
+def test_a_switch_hides_just_the_features_that_it_names(switch, unseen):
+    model = small_model(small_config(**LOOKUP, **switch))
+    episode = random_episode(model, 6)
+    before = model([episode])
+    for name, part in episode.features._asdict().items():
+        after = model([replace(episode, features=episode.features._replace(**{name: torch.randn_like(part)}))])
+        assert torch.equal(after.action_logits, before.action_logits) == (name in unseen)
+        assert torch.equal(after.answer_logits, before.answer_logits) == (name in unseen)
+
+
+def test_without_a_map_its_token_is_one_learned_embedding():
+    model = small_model(small_config(uses_map=False))
+    outputs = model([random_episode(model, 6)])
+    assert outputs.atlas_fit is None
+    assert_close(model.embed_maps(outputs.cognitive_maps), model.map_projection.bias.expand(6, -1))
+
+
+def test_float16_features_from_a_cache_serve_a_bfloat16_model():
+    model = small_model(small_config(**LOOKUP, dtype="bfloat16"))
+    episodes = [random_episode(model, 5, seed) for seed in range(2)]
+    cached = [replace(one, features=Features(*(part.half() for part in one.features))) for one in episodes]
+    assert_close(model(cached).answer_logits, model(episodes).answer_logits, atol=0.05, rtol=0)
 
 
 def test_bad_episodes_are_refused_by_name(model):

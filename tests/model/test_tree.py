@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from small_model import COLOURS, random_episode, random_frames, small_config, small_model
+from small_model import COLOURS, LOOKUP, random_episode, random_frames, small_config, small_model
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -84,10 +84,14 @@ def test_tree_matches_the_dense_mask_in_logits_and_gradients(family, budget, che
     assert_close(actual, gradients(oracle, *expected), atol=5e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("recall_frames", [3, 4])
+@pytest.mark.parametrize(
+    "changes",
+    [{"recall_frames": 3}, {}, LOOKUP | {"action_token": False}, {"uses_geometry": False, "uses_map": False}],
+    ids=str,
+)
 @torch.no_grad()
-def test_streaming_gives_the_training_pass(recall_frames):
-    model = small_model(small_config(recall_frames=recall_frames))
+def test_streaming_gives_the_training_pass(changes):
+    model = small_model(small_config(**changes))
     episode, frames = random_episode(model, 19), random_frames(19)
     every_step = [replace(episode.questions[0], step=step, answer=COLOURS[step % 3]) for step in range(19)]
     outputs = model([replace(episode, questions=every_step)])

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 
 from lasar import Action, Agent
 from lasar.cli import main
+from lasar.evaluation.baselines import BASELINES
+from lasar.model import load_config
 from lasar.training import demo
 from lasar.training.loop import Trainer
 
@@ -27,7 +29,9 @@ def small_budget(monkeypatch, tmp_path):
 
 def weights(run):
     return {
-        f"{file.name}/{key}": value for file in run.rglob("*.safetensors") for key, value in load_file(file).items()
+        (file.relative_to(run), key): value
+        for file in run.rglob("*.safetensors")
+        for key, value in load_file(file).items()
     }
 
 
@@ -36,11 +40,13 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
     printed, run = capsys.readouterr().out, tmp_path / "runs/demo-1"
     for words in ("native back end", "ST-CRL filled", "atlas perplexity", "blind: common answer", "expert"):
         assert words in printed
-    assert sorted(path.name for path in run.iterdir()) == ["checkpoint", "metrics.json", "report.html"]
+    assert sorted(path.name for path in run.iterdir()) == ["blind", "checkpoint", "metrics.json", "report.html"]
 
     metrics = json.loads((run / "metrics.json").read_text())
     assert all(0 <= metrics["agent"][key] <= 1 for key in ("sr", "spl", "ndtw", "qa_acc", "cmc"))
-    assert metrics["baselines"].keys() == {"random", "forward", "common_answer", "instruction_only"}
+    assert metrics["baselines"].keys() == set(BASELINES)
+    assert "qa_acc_L1.1_no_recall" in metrics["agent"]
+    assert load_config(run / "blind").blind
     assert metrics["expert"]["sr"] == 1
 
     agent, frame = Agent.from_pretrained(run / "checkpoint", device="cpu"), np.zeros((48, 80, 3), np.uint8)
@@ -49,6 +55,7 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
     agent.observe(frame)
     assert agent.ask("Which room are you in?", ["gym", "office"]) in ("gym", "office")
 
+    torch.set_num_threads(2)  # the blind agent now trains in a process of its own
     assert main(["demo", "--device", "cpu"]) == 0
     torch.testing.assert_close(weights(tmp_path / "runs/demo-2"), weights(run), rtol=0, atol=0)
 
@@ -63,8 +70,8 @@ def test_demo_runs_on_cuda(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--out", "old"], "never written over"),
-        (["--out", "old/metrics.json"], "never written over"),
+        (["--out", "old"], "nothing is written over"),
+        (["--out", "old/metrics.json"], "nothing is written over"),
         (["--out", "old/metrics.json/below"], "Not a directory"),
         (["--device", "tpu"], "no device 'tpu'"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),

@@ -8,8 +8,8 @@ from lasar import Action
 from lasar.mindcraft import generate_episode, generate_task, vocabulary_texts
 from lasar.model import NO_ACTION, Lasar, tiny
 from lasar.training.collection import dagger_samples
-from lasar.training.demo import EMBODIMENT
 from lasar.training.loop import Trainer
+from lasar.training.recipe import EMBODIMENT
 from lasar.training.samples import Sample, batches
 from lasar.training.teaching import CLASS_COUNTS, FRAME_STRIDE, label_pictures, teach_encoders
 

@@ -1,10 +1,10 @@
 """Reading other people's models safely."""
 
 import logging
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
-
-# On import, bitsandbytes warns that it lacks a CPU kernel for repacked NF4 weights. The reasoner never repacks them.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+from unittest.mock import patch
 
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
@@ -15,3 +15,17 @@ def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks weights, starting with {min(report['missing_keys'])}")
     return model
+
+
+def import_bitsandbytes() -> bool:
+    """Import it offline, before Transformers or PEFT does, and return whether it is installed.
+
+    On some CPUs its import downloads and runs a kernel for repacked NF4 weights, or warns that it could not. The
+    reasoner never repacks them.
+    """
+    if find_spec("bitsandbytes") is None:
+        return False
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        import_module("bitsandbytes")
+    return True

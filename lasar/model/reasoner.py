@@ -1,7 +1,6 @@
 """The latent spatial reasoner: a Transformers causal LM, whole, quantized or with LoRA adapters."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
-from lasar.model.pretrained import read_pretrained
+from lasar.model.pretrained import import_bitsandbytes, read_pretrained
 from lasar.model.text import word_tokenizer
 
 
@@ -88,6 +87,7 @@ class Reasoner(nn.Module):
         return adapted
 
     def _add_adapters(self, rank: int, dtype: torch.dtype) -> None:
+        import_bitsandbytes()
         from peft import LoraConfig, inject_adapter_in_model
 
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), self.lm)
@@ -128,7 +128,7 @@ def _load(
 
 
 def _require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
+    if not import_bitsandbytes():
         raise ModuleNotFoundError("a quantized model needs bitsandbytes: pip install 'lasar-kernels[quant]'")
 
 

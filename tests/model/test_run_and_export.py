@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -36,6 +38,19 @@ def test_an_export_stands_alone_and_acts_the_same(checkpoint, tmp_path, monkeypa
     model = load_model(out)
     assert model.reasoner.quantization == quantization
     assert torch.equal(streamed_logits(model), streamed_logits(load_model(checkpoint, quantization=quantization)))
+
+
+def test_a_new_process_runs_an_export_without_trying_the_network(checkpoint, tmp_path):
+    lasar("export", checkpoint, "--quantization", "nf4", "--out", tmp_path / "nf4")
+    Image.new("RGB", (1, 1)).save(tmp_path / "one.png")
+    program = (
+        "import os, sys; from lasar.cli import main;"
+        "sys.addaudithook(lambda event, _: event in ('socket.getaddrinfo', 'socket.connect') and os._exit(9));"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    command = ["run", tmp_path / "nf4", tmp_path / "one.png", "--ask", "what colour?", "--options", "red"]
+    result = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "Q: what colour?\nA: red\n"), result.stderr
 
 
 def test_an_export_acts_and_then_trains(checkpoint, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
@@ -41,8 +41,11 @@ class VggtBackbone(nn.Module):
         with no_init_weights():
             backbone = cls(**architecture)
         file = Path(name, "model.safetensors") if Path(name).is_dir() else hf_hub_download(name, "model.safetensors")
-        with safe_open(file, "pt") as weights:
-            backbone.load_state_dict({key: weights.get_tensor(key) for key in backbone.state_dict()})
+        try:
+            with safe_open(file, "pt") as weights:
+                backbone.load_state_dict({key: weights.get_tensor(key) for key in backbone.state_dict()})
+        except SafetensorError as error:
+            raise ValueError(f"{file} does not hold VGGT's weights: {error}") from error
         return backbone
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -164,6 +164,19 @@ def test_vggt_matches_its_own_forward_on_each_frame_alone(patch_embed, width, tm
         assert_close(actual.flatten(1).T, layers[-1][0, 0, first_patch:], atol=1e-4, rtol=1e-4)
 
 
+def test_vggt_survives_a_quantized_export_and_other_weights_are_refused(tmp_path):
+    pytest.importorskip("vggt.models.aggregator")
+    architecture = {"img_size": 56, "embed_dim": 32, "depth": 1, "num_heads": 2, "patch_embed": "conv"}
+    part = EncoderConfig(kind="vggt", architecture=architecture, preprocessing=Preprocessing((56, 56)))
+    model, frames = small_model(small_config(geometric=part, dtype="bfloat16")), random_frames(2)
+    save_model(model, tmp_path / "whole")
+    save_model(load_model(tmp_path / "whole", quantization="nf4"), tmp_path / "exported")
+    exported = load_model(tmp_path / "exported")
+    assert_close(exported.encode(frames).geometric, model.encode(frames).geometric, atol=0.03, rtol=0.02)
+    with pytest.raises(ValueError, match="does not hold VGGT's weights"):
+        VggtBackbone.from_pretrained(str(tmp_path / "whole" / "reasoner"), architecture)
+
+
 def test_a_reasoner_with_other_attention_is_refused():
     windowed = small_config(reasoner={"use_sliding_window": True, "max_window_layers": 1})
     with pytest.raises(ValueError, match="full attention"):

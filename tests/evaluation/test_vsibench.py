@@ -10,6 +10,7 @@ from films import film
 from pyarrow import parquet
 
 from lasar import Action, Agent, Embodiment
+from lasar.cli import main
 from lasar.evaluation import vsibench
 from lasar.media import read_frames
 from lasar.worlds import HouseSimulator, Pose, generate_house
@@ -155,6 +156,17 @@ def test_a_stopped_run_resumes_and_watches_each_video_once(videos, questions, tm
 
     with pytest.raises(FileExistsError, match="whose fps is"):
         vsibench.evaluate(CHECKPOINT, questions, videos, out, device="cpu", fps=1.0)
+
+
+def test_the_eval_command_goes_from_parquet_and_videos_to_scores(videos, tmp_path, capsys):
+    rows = [row(n, kind, scene=str(n % 2)) for n, kind in enumerate(vsibench.TASK_OF_TYPE)]
+    rows.append(row(len(rows), "route_planning", "A", options=["A. red"]))  # so that some score is not 0
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "test.parquet")
+    arguments = ["eval", CHECKPOINT, "--vsibench", file, "--videos", videos, "--out", tmp_path / "out"]
+    assert main([*map(str, arguments), "--device", "cpu"]) == 0
+    scores = vsibench.score_files(file, tmp_path / "out" / "predictions.jsonl")
+    assert scores["missing"] == 0 and scores["route_planning"] >= 0.5
+    assert f"{100 * scores['overall']:5.1f}  overall" in capsys.readouterr().out
 
 
 def test_missing_and_broken_videos_are_reported_before_any_work(questions, tmp_path):

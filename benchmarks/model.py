@@ -32,7 +32,7 @@ Figures = Iterator[dict[str, Any]]  # yielded as they come, so that a time limit
 def measure_step(config: ModelConfig, quantization: Any, device: torch.device, options: argparse.Namespace) -> Figures:
     """From a frame in host memory to the action as a Python integer."""
     model = _build(config, quantization, device, trainable=False)
-    frames = _frames(config, 64)
+    frames = random_frames(config, 64)
 
     def run(stream: Stream, steps: range) -> tuple[Tensor, float]:
         logits, times = [], []
@@ -92,7 +92,7 @@ def measure_train(config: ModelConfig, quantization: Any, device: torch.device, 
     objective = Objective(model)
     optimizer = torch.optim.AdamW([value for value in model.parameters() if value.requires_grad], 1e-4, fused=True)
 
-    chunks = _frames(config, EPISODE_STEPS).split(8)
+    chunks = random_frames(config, EPISODE_STEPS).split(8)
     encoded = [model.encode(chunks[0])]
     encoding_ms = sample_ms(lambda: encoded.extend(map(model.encode, chunks[1:])), device)
     yield {"frames/s through the encoders": 1e3 * sum(map(len, chunks[1:])) / encoding_ms}
@@ -139,7 +139,7 @@ def _build(config: ModelConfig, quantization: Any, device: torch.device, trainab
     return model
 
 
-def _frames(config: ModelConfig, count: int) -> Tensor:
+def random_frames(config: ModelConfig, count: int) -> Tensor:
     return torch.randint(256, (count, config.embodiment.image_height, config.embodiment.image_width, 3)).byte()
 
 

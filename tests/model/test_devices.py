@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import model_budget, model_streaming
 from benchmarks.model import main
 from benchmarks.model_presets import ARCHITECTURES, shrunken
 from lasar import Agent
@@ -49,6 +50,21 @@ def test_the_benchmark_rehearses(tmp_path):
     rows = json.loads((tmp_path / "out").read_text())
     assert rows["shrunken slim step bf16"]["ms at step 31"] > 0
     assert rows["shrunken slim train bf16 LoRA"]["steps/s"] > 0
+
+
+def test_the_streaming_benchmark_rehearses():
+    assert model_streaming.main(["time", "--shrunken", "--steps", "31", "--rounds", "1"])["ms at step 31"] > 0
+    assert model_streaming.main(["memory", "--shrunken", "--steps", "2"])["MB at step 2"] > 0
+
+
+@pytest.mark.parametrize(("preset", "weights", "inference_limit"), [("slim", 494e6, 3e9), ("paper", 7.62e9, 7e9)])
+def test_the_presets_build_at_full_size_and_fit_their_budgets(preset, weights, inference_limit):
+    if preset == "paper":
+        pytest.importorskip("vggt")
+    config = ARCHITECTURES[preset]
+    assert model_budget.build(config, trainable=False).reasoner.lm.num_parameters() == pytest.approx(weights, rel=0.01)
+    assert model_budget.inference(config, nf4=True)[model_budget.CARD] < inference_limit
+    assert model_budget.training(config)[model_budget.CARD] < 40e9
 
 
 @needs_cuda

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "write the expert's walks, with MindCraft questions, to an episode store"
 
-EPISODES, MAX_WORKERS, MAX_PIXELS = 1000, 8, 2048
+EPISODES, MAX_PIXELS = 1000, 2048
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--image-size", type=_size, metavar="W[xH]", help="in pixels; the demo's is 64 (default: the body's camera's)")
     add("--questions", type=int, metavar="N", help="at most this many an episode (default: 16)")
     add("--detours", type=float, metavar="P", help="the chance at each step of a few wrong steps (default: 0.03)")
-    add("--workers", type=int, metavar="N", help=f"processes (default: one a core, up to {MAX_WORKERS})")
+    add("--workers", type=int, metavar="N", help="processes (default: one a core, up to 8)")
     add = parser.add_argument_group("generated houses, the default").add_argument
     add("--split", choices=("train", "val", "test"), help="no two share a house (default: train)")
     add("--seed", type=int, help="no two share a house (default: 0)")
@@ -38,13 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    import joblib
-
     from lasar.mindcraft.recording import record_suite
+    from lasar.mindcraft.workers import default_workers
 
     started, workers = time.perf_counter(), options.workers
     if workers is None:
-        workers = min(joblib.cpu_count(), MAX_WORKERS)
+        workers = default_workers()
     elif workers < 1:
         raise ValueError(f"the number of workers must be at least 1, not {workers}")
 

@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--blind", type=Path, metavar="CHECKPOINT", help="an agent trained without images, as another baseline")
     add("--training-data", type=Path, metavar="STORE", help="fit the blind baselines to it; houses need none")
     add("--batch-size", type=int, metavar="N", help="episodes that each process runs at once (default: 16)")
-    add("--workers", type=int, metavar="N", help="processes, each with a copy of the model (default: 1)")
+    add("--workers", type=int, metavar="N", help="processes, each with the model (default: 1, more for tiny)")
     add("--replay", metavar="EPISODE", help="also save this episode, such as test-7, as an animation: replay.webp")
     add = parser.add_argument_group("generated houses, the default").add_argument
     add("--split", choices=("val", "test"), help="(default: test)")

@@ -36,7 +36,7 @@ from lasar.mindcraft import Houses, Suite
 from lasar.mindcraft.recording import check_questions, expert_records
 from lasar.mindcraft.store import Record, Store
 from lasar.mindcraft.tasks import MAX_STEPS
-from lasar.mindcraft.workers import run_lots, with_progress, worker_number
+from lasar.mindcraft.workers import default_workers, run_lots, with_progress, worker_number
 from lasar.model import Stream, load_model
 from lasar.model.checkpoint import CONFIG, ENCODERS, REASONER, WEIGHTS, load_config
 from lasar.model.config import Quantization
@@ -47,7 +47,8 @@ FORMAT_VERSION = 1
 SETTINGS, ROLLOUTS = "eval.json", "rollouts"
 MAPPED_EPISODES = 48  # whose cognitive maps and atlas usage are kept, which is enough for the report's pictures
 ATLAS_FRAMES = 32  # of each of those
-ONE_THREAD_PARAMETERS = 10_000_000  # a smaller model gains little from threads, and stalls on them if cores are busy
+SMALL_BYTES = 40e6  # a smaller checkpoint gains little from threads, and stalls on them if the cores are busy
+EPISODES_A_WORKER = 50  # fewer do not repay the seconds that a process takes to start
 PRIOR_HOUSES, PRIOR_QUESTIONS, PRIOR_PIXELS = 1000, 8, 64
 
 
@@ -56,7 +57,8 @@ class Evaluation:
     """A job that keeps its finished rollouts in `out`.
 
     `blind` is a checkpoint that was trained without images. The other blind baselines are fitted to the store
-    `training_data`, or by default, for generated houses, to new training episodes.
+    `training_data`, or by default, for generated houses, to new training episodes. By default a small model on the
+    CPU gets a worker for each core, and any other gets one.
     """
 
     checkpoint: Path
@@ -70,12 +72,12 @@ class Evaluation:
     quantization: Quantization | None = None
     device: str | None = None
     batch_size: int = 16
-    workers: int = 1
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         check_questions(self.questions)
         for name in ("max_steps", "batch_size", "workers"):
-            if getattr(self, name) < 1:
+            if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValueError(f"{name.replace('_', ' ')} must be at least 1, not {getattr(self, name)}")
         body = load_config(self.checkpoint).embodiment
         require_same_body(body, self.suite.embodiment, "the tasks'")
@@ -101,7 +103,8 @@ class Evaluation:
             try:
                 waiting = [[task_id for task_id in group if self._missing(task_id)] for group in self.suite.groups]
                 total = sum(len(self._missing(task_id)) for group in waiting for task_id in group)
-                for _ in with_progress("Rolling out", run_lots(_Worker(self), waiting, self.workers), total):
+                workers = self.workers or self._default_workers(sum(map(len, waiting)))
+                for _ in with_progress("Rolling out", run_lots(_Worker(self, workers), waiting, workers), total):
                     pass
             finally:
                 torch.set_num_threads(threads)
@@ -130,7 +133,8 @@ class Evaluation:
         body = self.suite.embodiment
         shrink = min(1.0, PRIOR_PIXELS / body.image_width)  # the text hardly depends on the size of the frames
         size = {name: round(getattr(body, name) * shrink) for name in ("image_height", "image_width")}
-        records = expert_records(Houses("train", replace(body, **size), PRIOR_HOUSES), PRIOR_QUESTIONS, self.workers)
+        houses = Houses("train", replace(body, **size), PRIOR_HOUSES)
+        records = expert_records(houses, PRIOR_QUESTIONS, self.workers or default_workers())
         records = with_progress("Fitting the blind baselines", records, PRIOR_HOUSES)
         return sorted((replace(record, poses=None) for record in records), key=lambda record: record.id)
 
@@ -149,6 +153,11 @@ class Evaluation:
     @cached_property
     def rules(self) -> dict[str, Rule]:
         return walking_rules(self.priors) if self.suite.has_goals else {}
+
+    def _default_workers(self, episodes: int) -> int:
+        if choose_device(self.device).type != "cpu" or not _is_small(self.checkpoint):
+            return 1
+        return max(1, min(default_workers(), episodes // EPISODES_A_WORKER))
 
     def _missing(self, task_id: str) -> list[str]:
         return [name for name in self.contenders if not self.journal.has(name, task_id)]
@@ -184,8 +193,8 @@ def require_readable(checkpoint: Path, instructions: Mapping[str, str]) -> None:
 class _Worker:
     """Loads each model once, when it is first needed."""
 
-    def __init__(self, job: Evaluation) -> None:
-        self.job, self._mapped = job, set(job.task_ids[:MAPPED_EPISODES])
+    def __init__(self, job: Evaluation, workers: int) -> None:
+        self.job, self._workers, self._mapped = job, workers, set(job.task_ids[:MAPPED_EPISODES])
         self._streams: dict[Path, Stream] = {}
 
     def __call__(self, lot: Sequence[str]) -> Iterator[None]:
@@ -247,17 +256,24 @@ class _Worker:
                 torch.cuda.set_device(device)
             disable_progress_bar()
             model = load_model(checkpoint, device=device, quantization=job.quantization)
-            is_small = sum(parameter.numel() for parameter in model.parameters()) < ONE_THREAD_PARAMETERS
-            share = 1 if is_small else max(1, joblib.cpu_count() // job.workers)
+            share = 1 if _is_small(job.checkpoint) else max(1, joblib.cpu_count() // self._workers)
             torch.set_num_threads(min(torch.get_num_threads(), share))
             self._streams[checkpoint] = Stream(model, min(job.batch_size, max(map(len, job.suite.groups))))
         return self._streams[checkpoint]
 
 
-def _digest(checkpoint: Path) -> str:
+def _files(checkpoint: Path) -> list[Path]:
     parts = (file for part in (REASONER, *ENCODERS) for file in (checkpoint / part).glob("[!.]*") if file.is_file())
+    return [checkpoint / CONFIG, checkpoint / WEIGHTS, *sorted(parts)]
+
+
+def _is_small(checkpoint: Path) -> bool:
+    return sum(file.stat().st_size for file in _files(checkpoint)) < SMALL_BYTES
+
+
+def _digest(checkpoint: Path) -> str:
     digest = hashlib.sha256()
-    for path in (checkpoint / CONFIG, checkpoint / WEIGHTS, *sorted(parts)):
+    for path in _files(checkpoint):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]

@@ -10,14 +10,19 @@ from multiprocessing.connection import Connection, wait
 from threading import current_thread, main_thread
 from typing import Any, TypeVar
 
+import joblib
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-LOG_SECONDS = 60
+MAX_WORKERS, LOG_SECONDS = 8, 60
 _WORKER = "lasar worker "
+
+
+def default_workers() -> int:
+    return min(joblib.cpu_count(), MAX_WORKERS)  # joblib knows CPU quotas
 
 
 def run_lots(

@@ -61,7 +61,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent) as scratch:
         (draft := Path(scratch, "draft")).mkdir()
-        yield draft
+        try:
+            yield draft
+        except SafetensorError as error:  # a full disk, for one
+            raise OSError(f"cannot write {path}: {error}") from error
         for written in (draft, *draft.rglob("*")):
             if written.suffix == ".safetensors":
                 written.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask and shuts colleagues out

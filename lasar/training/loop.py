@@ -29,6 +29,9 @@ class Scored(nn.Module):
         if not (self.objective.config.qa_weight or self.objective.config.crl_weight):
             episodes = [replace(episode, questions=()) for episode in episodes]
         total, terms, figures = self.objective(self.model(episodes), generator)
+        if (evidence := self.model.evidence) is not None and Ranks(self.model.device).count > 1:
+            # Only questions use it, and FSDP needs a gradient from every process, whether or not it had one.
+            total = total + 0 * sum(parameter.sum() for parameter in evidence.parameters())
         return total, {f"{name}_loss": term.detach() for name, term in terms.items()} | figures
 
 

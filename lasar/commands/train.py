@@ -1,0 +1,42 @@
+"""`lasar train`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+SUMMARY = "train an agent on stores of episodes; repeat the command to resume it"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("stores", type=Path, nargs="+", metavar="STORE", help="episodes from `lasar data`")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder, or that of the run to resume")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--preset", choices=("tiny", "slim", "paper"), help="the model to start from (default: slim)")
+    start("--from", type=Path, dest="checkpoint", metavar="CHECKPOINT", help="start from these weights instead")
+    add("--config", type=Path, metavar="FILE", help="settings in TOML, such as configs/paper-8xa100.toml")
+    add(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="settings that override the file's, such as epochs=1 model.reasoner.lora_rank=16",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def run(options: Namespace) -> int:
+    import transformers
+
+    from lasar.training.processes import Processes
+    from lasar.training.run import train
+    from lasar.training.settings import read_config
+
+    start = str(options.checkpoint.absolute()) if options.checkpoint else options.preset
+    chosen = [f"start={start!r}"] if start else []
+    config = read_config(options.config, [*options.set, *chosen])
+    transformers.logging.set_verbosity_error()  # it warns about SigLIP's text tower, which is never used
+    processes = Processes(options.device)
+    train(options.stores, options.out, config, processes)
+    processes.close()
+    return 0

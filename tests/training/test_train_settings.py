@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+from small_run import BODY, PINNED_CHECKPOINT, write_store
+
+from lasar.model import PAPER
+from lasar.training.corpus import Corpus
+from lasar.training.settings import read_config
+from lasar.training.start import model_config
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return Corpus([write_store(tmp_path_factory.mktemp("store"), episodes=11)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_overrides_beat_the_file_which_beats_the_preset(tmp_path, corpus, encoding):
+    file = tmp_path / "run.toml"
+    text = 'start = "tiny"\r\nbatch_size = 3\r\nepochs = 5\r\n[model.loss]\r\ncrl_weight = 0\r\nqa_weight = 2\r\n'
+    file.write_bytes(text.encode(encoding))
+    config = read_config(
+        file, ["epochs=7", "model.loss.qa_weight = 3e-1", "model.detail_grid=[1, 2]", "cache_folder=a/b"]
+    )
+    assert (config.optimizer, config.batch_size, config.epochs, config.cache_folder) == ("muon", 3, 7, "a/b")
+    model = model_config(config, corpus)
+    assert (model.loss.crl_weight, model.loss.qa_weight, model.detail_grid) == (0, 0.3, (1, 2))
+    assert (model.dtype, model.embodiment) == ("float32", BODY)
+
+
+def test_values_may_be_spelled_as_in_toml_or_python():
+    config = read_config(None, ["fsdp=True", "cache_features=false", "learning_rate=.001", "cache_folder='2027'"])
+    assert (config.fsdp, config.cache_features, config.learning_rate, config.cache_folder) == (
+        True,
+        False,
+        1e-3,
+        "2027",
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("epoch=1", "unknown key config.epoch"),
+        ("draws.question=1", "unknown key config.draws.question"),
+        ("model.reasoner.lora=1", "unknown key config.model.reasoner.lora"),
+        ("model.reasoner=gpt2", "config.model.reasoner must be ReasonerConfig"),
+        ("epochs=1.5", "config.epochs must be int"),
+        ("fsdp=yes", "config.fsdp must be bool"),
+        ("learning_rate=nan", "config.learning_rate must be float"),
+        ("learning_rate=0", "learning_rate must be above 0"),
+        ("learning_rate=1e4", "learning_rate must be at most 1"),
+        ("seed=-1", "seed must be 0 or more"),
+        ("draws.video_share=4", "video_share must be from 0 to 1"),
+        ("quantization=4bit", "must be one of .*'nf4'"),
+        ("epochs", "KEY=VALUE"),
+        ("start=tiny fsdp=true", "Muon needs whole matrices"),
+        ("start=slimm", "slimm is neither a checkpoint nor one of the presets"),
+        ("model.embodiment.turn_angle=30", "takes that of its episodes"),
+        (f"start={PINNED_CHECKPOINT} model.reasoner.name=gpt2", "only for the presets slim and paper"),
+    ],
+)
+def test_a_mistake_is_named(corpus, overrides, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        model_config(read_config(None, overrides.split()), corpus)
+
+
+def test_every_ready_config_reads_and_one_is_the_papers_recipe(corpus):
+    configs = {file.stem: read_config(file) for file in CONFIGS.glob("*.toml")}
+    models = {name: model_config(config, corpus) for name, config in configs.items()}
+    paper, model = configs["paper-8xa100"], models["paper-8xa100"]
+    assert (paper.optimizer, paper.learning_rate, paper.epochs, paper.fsdp) == ("adamw", 1e-4, 2, True)
+    assert (model.reasoner, model.loss, model.dtype) == (PAPER.reasoner, PAPER.loss, "bfloat16")
+
+
+def test_an_epoch_visits_no_episode_twice_and_the_remainder_changes(corpus):
+    updates = corpus.updates(3, seed=0)
+    epochs = [[number for _ in range(3) for number in next(updates)] for _ in range(6)]
+    assert all(len(set(epoch)) == 9 for epoch in epochs)
+    assert set().union(*epochs) == set(range(11))

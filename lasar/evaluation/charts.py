@@ -54,12 +54,15 @@ def draw_cognitive_maps(rollouts: Sequence[Rollout]) -> bytes:
     samples = samples[:: len(samples) // MAX_POINTS + 1]
     figure = Figure(figsize=(5.6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="first principal component", ylabel="second principal component")
-    axes.set_title("Cognitive maps, by the room that the agent is in", fontsize=10)
+    title = "Cognitive maps, by the room that the agent is in"
     if len(samples) > 1:
         maps, rooms = map(np.array, zip(*samples, strict=True))
         named = [room for room, _ in Counter(filter(None, rooms)).most_common(MAX_ROOMS)]
         rooms = np.where(np.isin(rooms, named), rooms, "other")
+        size = np.linalg.norm(maps) or 1.0
         maps -= maps.mean(0)
+        # The axes fit any spread, so maps that hardly vary could pass for rich ones.
+        title += f"\nThey vary by {100 * np.linalg.norm(maps) / size:.2f}% of their size"
         points = maps @ np.linalg.svd(maps, full_matrices=False).Vh[:2].T
         for index, room in enumerate(np.unique(rooms)):
             colour = colormaps["tab20"](2 * index % 20 + index // 10 % 2)
@@ -67,6 +70,7 @@ def draw_cognitive_maps(rollouts: Sequence[Rollout]) -> bytes:
             axes.scatter(x, y, s=7, color=colour, linewidths=0, label=room[:MAX_LABEL])
         for label in figure.legend(loc="outside right center", fontsize=8, frameon=False, markerscale=2).get_texts():
             label.set_parse_math(False)
+    axes.set_title(title, fontsize=10)
     return _svg(figure)
 
 

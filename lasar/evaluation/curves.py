@@ -1,15 +1,25 @@
 """The loss curves of the run that a checkpoint came from."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from lasar.mindcraft.typed_json import from_json
+
 MAX_POINTS = 200  # of a curve; each is the mean of the updates around it
 
 
+@dataclass(frozen=True)
+class _Summary:
+    curves: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+
+
 def read_curves(checkpoint: Path) -> dict[str, list[tuple[float, float]]]:
-    """Each series in the TensorBoard log of `lasar train`. There are none once a checkpoint has left its run."""
+    """What `lasar demo` or `lasar train` logged beside it. There is nothing once a checkpoint has left its run."""
     run = checkpoint.resolve().parent
+    if (summary := run / "training.json").is_file():
+        return from_json(_Summary, summary.read_bytes(), summary).curves
     if not ((run / "run.json").is_file() and (run / "logs").is_dir()):
         return {}
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -77,12 +77,14 @@ def test_the_scores_are_those_of_the_python_interface(files, whole):
     assert all(rescored[key] == metrics["agent"][key] for key in ("qa_acc", "qa_acc_held_out", "cmc"))
 
 
-def test_the_report_has_every_part(files, whole):
+def test_the_report_has_every_part(files, whole, tmp_path):
     page = (whole / "report.html").read_text(encoding="utf-8")
     for part in ("no images same questions", "Training curves", "Atlas usage", "Cognitive maps", "Floor plan"):
         assert part in page
     assert read_curves(files.agent) == {"loss: action": [(1, 4), (2, 3)]}
-    assert read_curves(files.blind) == {}
+    assert read_curves(tmp_path / "checkpoint") == {}
+    (tmp_path / "training.json").write_text('{"last": {}, "curves": {"qa loss": [[0, 2.5]]}}')
+    assert read_curves(tmp_path / "checkpoint") == {"qa loss": [(0, 2.5)]}
 
 
 def test_a_killed_job_resumes_in_two_processes_to_the_same_bytes(files, whole, tmp_path):

@@ -11,6 +11,7 @@ import torch
 from lasar import Agent
 from lasar.embodiment import Action, Embodiment
 from lasar.evaluation import BlindPriors, compare, roll_out, score, write_report
+from lasar.evaluation.charts import draw_cognitive_maps
 from lasar.mindcraft import Walk, generate_episodes, generate_task, vocabulary_texts
 from lasar.model import Lasar, Stream, tiny
 
@@ -122,6 +123,11 @@ def test_mismatches_are_refused(tasks, rollouts):
         compare(rollouts[1:], tasks, BlindPriors())
     with pytest.raises(ValueError, match="no training episodes"):
         compare(rollouts, tasks, BlindPriors([]))
+
+
+def test_the_picture_of_the_maps_says_how_little_they_vary(rollouts):
+    nearly_constant = [np.array([100.0, sign]) for sign in (1, -1)]
+    assert b"vary by 1.00% of" in draw_cognitive_maps([replace(rollouts[0], cognitive_maps=nearly_constant)])
 
 
 class Page(HTMLParser):

@@ -1,5 +1,6 @@
 """`lasar score`."""
 
+import gc
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
@@ -14,9 +15,9 @@ METRES = "ne", "path_length"
 def add_arguments(parser: ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
 
-    def add(name: str, summary: str, predictions: str) -> ArgumentParser:
+    def add(name: str, summary: str, predictions: str, **more: Any) -> ArgumentParser:
         benchmark = benchmarks.add_parser(name, help=summary, description=summary)
-        benchmark.add_argument("--predictions", type=Path, metavar="F", required=True, help=predictions)
+        benchmark.add_argument("--predictions", type=Path, metavar="F", required=True, help=predictions, **more)
         benchmark.add_argument("--json", action="store_true", help="print one JSON object, with scores as fractions")
         return benchmark
 
@@ -26,14 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     vlnce.add_argument(
         "--scenes", type=Path, metavar="DIR", help="the folder that holds mp3d: adds the geodesic metrics (habitat-sim)"
     )
-    vlnce.add_argument("--language", nargs="+", default=(), metavar="TAG", help="RxR's, such as en (default: all)")
+    vlnce.add_argument("--language", action="append", metavar="CODE", help="of RxR's instructions; may repeat")
     vsibench = add("vsibench", "score answers to VSI-Bench", "JSON Lines of id and prediction")
     vsibench.add_argument("--questions", type=Path, metavar="F", required=True, help="Parquet or JSON Lines")
-    add("mindcraft", "score answers to MindCraft", "answers.jsonl from lasar eval, or the published evaluation's JSON")
+    answers = "answers.jsonl from lasar eval, or the published evaluation's predictions_chunk_*.json"
+    add("mindcraft", "score answers to MindCraft", answers, nargs="+", action="extend")
 
 
 def run(options: Namespace) -> int:
-    scores = _score(options)
+    gc.disable()  # It would search a million parsed steps for cycles, again and again.
+    try:
+        scores = _score(options)
+    finally:
+        gc.enable()
     print(json.dumps(scores) if options.json else _table(scores))
     if options.benchmark == "vlnce" and not options.scenes and not options.json:
         print("ne, os, sr, spl and sdtw are measured along the floor: they need --scenes.")
@@ -45,14 +51,14 @@ def _score(options: Namespace) -> Mapping[str, Any]:
         from lasar.evaluation import leaderboard
 
         files = options.episodes, options.predictions, options.ground_truth, options.scenes
-        return leaderboard.score_files(*files, options.language)
+        return leaderboard.score_files(*files, options.language or ())
     if options.benchmark == "vsibench":
         from lasar.evaluation import vsibench
 
         return vsibench.score_files(options.questions, options.predictions)
     from lasar.evaluation import answers
 
-    return answers.score_file(options.predictions)
+    return answers.score_files(options.predictions)
 
 
 def _table(scores: Mapping[str, Any]) -> str:

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
-
-from pydantic import StrictBool
 
 from lasar.evaluation.metrics import Scores, answer_ratios, pool
 from lasar.evaluation.outcomes import Answer, normalise
@@ -24,7 +23,7 @@ FAILED = {"query_timestep": 0, "question": "", "ground_truth_answer": "?"}
 class _Episode:
     predictions: list[dict[str, Any]]
     scene_id: str = ""
-    success: StrictBool | None = None
+    success: bool | None = None
 
 
 def write_answers(path: Path, episodes: Iterable[tuple[str, Sequence[Answer], bool | None]]) -> None:
@@ -35,9 +34,9 @@ def write_answers(path: Path, episodes: Iterable[tuple[str, Sequence[Answer], bo
             print(json.dumps({"episode_id": name, "success": success, "predictions": predictions}), file=file)
 
 
-def score_file(path: Path) -> Scores:
-    """Also takes the same episodes as one JSON array, as the published evaluation writes them."""
-    records = _read_records(path)
+def score_files(paths: Sequence[Path]) -> Scores:
+    """Also takes the same episodes as JSON arrays, as the published evaluation writes them."""
+    records = {place: record for path in paths for place, record in _read_records(path).items()}
     episodes, missing = [], []
     for name, place in sorted(places_by_id(records, "episode_id").items()):
         episode: _Episode = checked(_Episode, records[place], place)
@@ -55,7 +54,7 @@ def score_file(path: Path) -> Scores:
                 missing.append(f"{name}/{index}")
         episodes.append((answers, episode.success))
     if not (count := sum(len(answers) for answers, _ in episodes)):
-        raise ValueError(f"{path} holds no predictions")
+        raise ValueError(f"there is no prediction in {', '.join(map(str, paths))}")
     return pool(answer_ratios(episodes)) | {"questions": count, "missing": len(missing), "missing_ids": missing}
 
 
@@ -91,7 +90,14 @@ def _answer(fields: Record, scene: str, episode: str) -> Answer:
     if type(is_held_out := fields.get("held_out", False)) is not bool:
         raise ValueError(f"held_out must be true or false, got {is_held_out!r}")
     # The published prompt letters the options, and asks for a letter. Those of `lasar eval`, which has a fact, do not.
-    letter = re.fullmatch(r"\(?([a-z])\)?", normalise(text))
-    if letter and "fact" not in fields and normalise(text) not in map(normalise, query.options):
-        text = dict(zip("abcdefghij", query.options, strict=False)).get(letter[1], text)
+    if "fact" not in fields and normalise(text) not in map(normalise, query.options):
+        text = _option_meant(text, query.options)
     return Answer(query, query.question, query.options or None, is_held_out, text)
+
+
+def _option_meant(text: str, options: Sequence[str]) -> str:
+    """The option that "B", "(B)" or "B. kitchen" picks. Any other text stands, as does a letter with other words."""
+    for letter, option in zip(ascii_lowercase, options, strict=False):
+        if re.fullmatch(rf"\(?{letter}([).:]( {re.escape(normalise(option))})?)?", normalise(text)):
+            return option
+    return text

@@ -14,7 +14,15 @@ from lasar.embodiment import Action
 from lasar.evaluation.metrics import Ratio, Scores, navigation_ratios, pool
 from lasar.folders import atomically
 from lasar.mindcraft.scans import Scans
-from lasar.mindcraft.vlnce import BODIES, Route, ground_truth_beside, read_expert_paths, read_routes
+from lasar.mindcraft.vlnce import (
+    BODIES,
+    SAME_PLACE,
+    Route,
+    ground_truth_beside,
+    in_languages,
+    read_expert_paths,
+    read_routes,
+)
 from lasar.records import places_by_id, read_document, read_json_lines, read_unzipped
 from lasar.worlds.habitat import require_scenes
 from lasar.worlds.habitat_backend import NavMesh
@@ -29,7 +37,7 @@ class Trajectory(NamedTuple):
 
 
 def write_leaderboard(out: Path, suite: Scans, walks: Mapping[str, tuple[Sequence[Pose], Sequence[Action]]]) -> Path:
-    """Writes `predictions.json` for R2R or `predictions.jsonl` for RxR, from each episode's T + 1 poses and T actions."""
+    """Writes `predictions.json` for R2R or `predictions.jsonl` for RxR, from each walk's T + 1 poses and T actions."""
     if episode_ids := _by_instruction(suite.routes):
         path, text = out / "predictions.jsonl", ""
         for instruction, name in sorted(episode_ids.items()):
@@ -82,7 +90,7 @@ def score_files(
     An episode with no prediction scores 0, ends where it began, and has no path length.
     """
     every = read_routes(episodes)
-    routes = read_routes(episodes, languages) if languages else every
+    routes = in_languages(every, languages)
     if not all(route.goal for route in routes.values()):
         raise ValueError(f"{episodes} has no goals: a test split can only be scored by its leaderboard")
     experts = read_expert_paths(ground_truth or ground_truth_beside(episodes), routes)
@@ -106,6 +114,8 @@ def _distances(routes: Mapping[str, Route], paths: Mapping[str, list[Point]], sc
     """Geodesic distances to the goal: from the episode's own start, and then from each point of its path."""
     by_scene = defaultdict(list)
     for name, route in routes.items():
+        if paths[name] and (gap := math.dist(paths[name][0], route.start_position)) > SAME_PLACE:
+            raise ValueError(f"the path of episode {name} begins {gap:.1f} m from its start: is it of another split?")
         by_scene[route.scene_file(scenes), route.benchmark].append((name, route))
     require_scenes((scene for scene, _ in by_scene), labels=False)
     distances = {}

@@ -2,22 +2,22 @@
 
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
-from joblib import Parallel, delayed
 from PIL import Image
-from rich.progress import track
 
 from lasar.embodiment import Action, Embodiment
 from lasar.mindcraft.pickles import plain, read_member
 from lasar.mindcraft.queries import Query, QueryType
 from lasar.mindcraft.store import Record, Store, StoreWriter
 from lasar.mindcraft.vlnce import BODIES
+from lasar.mindcraft.workers import run_lots, with_progress
 
 ARCHIVE = "data.npz"
 MEMBERS = "observations", "actions", "instruction", "scene_id", "mindcraft_queries"
@@ -50,9 +50,9 @@ def import_episodes(
         embodiment = replace(BODIES["r2r"], image_height=height, image_width=width)
     names = hashlib.sha256("/".join(folder.name for folder in folders).encode()).hexdigest()[:16]
     writer = StoreWriter(out, embodiment, split, {"world": "published MindCraft", "source": f"{source.name}, {names}"})
-    jobs = [delayed(_copy)(file, number, writer) for number, file in archives.items() if not writer.has(number)]
-    results = track(Parallel(workers, return_as="generator")(jobs), "Importing", len(jobs), transient=True)
-    if errors := [error for error in results if error]:
+    waiting = [(number, file) for number, file in archives.items() if not writer.has(number)]
+    results = with_progress("Importing", run_lots(partial(_copy_all, writer), [waiting], workers), len(waiting))
+    if errors := sorted(filter(None, results)):
         raise ValueError(
             f"{len(errors)} of {len(archives)} episodes cannot be imported; the others are kept. Replace or delete "
             f"each {ARCHIVE} below, and repeat the command.\n" + "\n".join(errors)
@@ -75,7 +75,7 @@ def read_episode(file: Path) -> tuple[Record, np.ndarray]:
         name, scene, done = file.parent.name, _text(scene_id, "scene_id"), [Action(plain(one)) for one in actions]
         asked = [read_query(plain(query), scene, name, answer_key="answer") for query in queries]
         return Record(name, scene_name(scene), _text(instruction, "instruction").strip(), done, done, asked), frames
-    except (BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
+    except (BadZipFile, zlib.error, EOFError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{file}: {error}") from None
 
 
@@ -108,6 +108,10 @@ def read_query(fields: Any, scene_id: str, episode: str, *, answer_key: str) -> 
 def scene_name(scene_id: str) -> str:
     """X, for `data/scene_datasets/mp3d/X/X.glb`."""
     return PurePosixPath(scene_id).name.removesuffix(".glb")
+
+
+def _copy_all(writer: StoreWriter, lot: Sequence[tuple[int, Path]]) -> Iterator[str | None]:
+    return (_copy(file, number, writer) for number, file in lot)
 
 
 def _copy(file: Path, number: int, writer: StoreWriter) -> str | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from lasar.mindcraft.vlnce import (
     BODIES,
     benchmark_of,
     ground_truth_beside,
+    in_languages,
     read_expert_paths,
     read_routes,
     split_name,
@@ -57,7 +59,7 @@ class Scans:
     ) -> None:
         if limit is not None and limit < 1:
             raise ValueError(f"the number of episodes must be at least 1, not {limit}")
-        self.routes = dict(itertools.islice(read_routes(episodes, languages).items(), limit))
+        self.routes = dict(itertools.islice(in_languages(read_routes(episodes), languages).items(), limit))
         self.benchmark, self.split = next(iter(self.routes.values())).benchmark, split_name(episodes)
         self.embodiment = embodiment or BODIES[self.benchmark]
         if benchmark_of(self.embodiment) != self.benchmark:
@@ -88,7 +90,9 @@ class Scans:
         entered = (room for room in map(simulator.region_at, dict.fromkeys(reference)) if room >= 0)
         rooms = tuple(room for room, _ in itertools.groupby(entered))
         landmarks = find_landmarks(simulator.scene, rooms, instruction)
-        waypoints = (route.reference_path or ())[1:-1]
+        # The route's points are where a tripod stood, and this body may not get to each.
+        passed = (route.reference_path or ())[1:-1]
+        waypoints = tuple(point for point in passed if simulator.distance(route.start_position, point) < math.inf)
         return simulator, Task(task_id, instruction, route.start, route.goal, reference, rooms, landmarks, waypoints)
 
     def _read_references(self, ground_truth: Path) -> dict[str, np.ndarray]:

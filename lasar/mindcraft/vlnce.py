@@ -71,8 +71,10 @@ class Route:
         return "r2r" if self.instruction.instruction_id is None else "rxr"
 
     def scene_file(self, scenes: Path) -> Path:
-        """`scenes` is the folder that holds `mp3d`."""
-        return scenes / self.scene_id.removeprefix("data/scene_datasets/")
+        """`scenes` is the folder that holds `mp3d`, or `mp3d` itself."""
+        name = self.scene_id.removeprefix("data/scene_datasets/")
+        is_mp3d = scenes.name == "mp3d" and not (scenes / "mp3d").is_dir()
+        return scenes / (name.removeprefix("mp3d/") if is_mp3d else name)
 
 
 @dataclass(frozen=True)
@@ -83,26 +85,30 @@ class ExpertPath:
     actions: tuple[Action, ...] = ()
 
 
-def read_routes(path: Path, languages: Sequence[str] = ()) -> dict[str, Route]:
-    """A split's episodes by id. A language is a whole tag such as en-IN, or its first part; none means all."""
+def read_routes(path: Path) -> dict[str, Route]:
+    """A split's episodes by id."""
     document = _read(path, "episodes")
     episodes = document.get("episodes") if isinstance(document, dict) else None
     if not isinstance(episodes, list) or not episodes:
         raise ValueError(f'{path} is not a VLN-CE split: it has no list of "episodes"')
     records = {f"{path}, episode {number}": episode for number, episode in enumerate(episodes, start=1)}
     routes = {place: checked(Route, record, place) for place, record in records.items()}
-    by_id = {name: routes[place] for name, place in places_by_id(records, "episode_id").items()}
-    spoken = {route.instruction.language for route in by_id.values()}
+    return {name: routes[place] for name, place in places_by_id(records, "episode_id").items()}
+
+
+def in_languages(routes: dict[str, Route], languages: Sequence[str]) -> dict[str, Route]:
+    """A language is a whole tag such as en-IN, or its first part. None means all."""
+    spoken = {route.instruction.language for route in routes.values()}
     wanted = set() if languages else spoken
     for language in languages:
         if not (tags := {tag for tag in spoken if language.lower() in (tag.lower(), tag.split("-")[0])}):
-            raise ValueError(f"{path} has no instruction in {language}, only in {', '.join(sorted(spoken))}")
+            raise ValueError(f"the split has no instruction in {language}, only in {', '.join(sorted(spoken))}")
         wanted |= tags
-    return {name: route for name, route in by_id.items() if route.instruction.language in wanted}
+    return {name: route for name, route in routes.items() if route.instruction.language in wanted}
 
 
 def read_expert_paths(path: Path, routes: dict[str, Route]) -> dict[str, ExpertPath]:
-    """The ground truth of these episodes. Every split numbers its own from 1, so each must also begin where it should."""
+    """The ground truth of these episodes. Splits share ids, so each must also begin where it should."""
     document = _read(path, "ground truth")
     experts = {}
     for name, route in routes.items():

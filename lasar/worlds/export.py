@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from trimesh import Trimesh
@@ -25,21 +26,28 @@ FOUNDATION = -0.199
 
 
 def export_house(house: House, path: Path) -> None:
-    """Writes `X.glb`, `X_semantic.ply` and `X.house`. Objects keep their ids, and each room's shell is one more."""
+    """Writes `X.glb`, `X_semantic.ply` and `X.house`. Id 0 is nothing; then come the objects, and each room's shell."""
     quads, colours, boxes = map(np.array, zip(*_quads(house), strict=True))
     quads[..., 1][quads[..., 1] < 0] = FOUNDATION
     triangles = 4 * np.arange(len(quads))[:, None, None] + np.array([(0, 1, 2), (0, 2, 3)])
     vertices, paint = _z_up(quads.reshape(-1, 3)), colours.astype(np.uint8).repeat(4, axis=0)
     mesh = Trimesh(vertices, triangles.reshape(-1, 3), vertex_colors=paint, process=False)
-    files = {path: mesh.export(file_type="glb"), path.with_suffix(".house"): _describe(house.scene).encode()}
+    files = {path: mesh.export(file_type="glb", tree_postprocessor=_add_material)}
+    files[path.with_suffix(".house")] = _describe(house.scene).encode()
     owners, regions = house.surfaces[boxes, 4:].T
-    ids = np.where(owners >= 0, owners, len(house.scene.objects) + regions)
+    ids = 1 + np.where(owners >= 0, owners, len(house.scene.objects) + regions)
     mesh.face_attributes["object_id"] = ids.repeat(2).astype(np.int32)
     files[semantic_mesh(path)] = mesh.export(file_type="ply")
     path.parent.mkdir(parents=True, exist_ok=True)
     for file, content in files.items():
         with atomically(file) as partial:
             partial.write_bytes(content)
+
+
+def _add_material(gltf: dict[str, Any]) -> None:
+    """A plain white one. habitat-sim shines its own lights on a mesh that has none."""
+    gltf["materials"] = [{"pbrMetallicRoughness": {"baseColorFactor": [1, 1, 1, 1]}}]
+    gltf["meshes"][0]["primitives"][0]["material"] = 0
 
 
 def _quads(house: House) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
@@ -74,7 +82,8 @@ def _describe(scene: Scene) -> str:
     """The `.house` file."""
     rooms = np.sort(_z_up([(region.low, region.high) for region in scene.regions]), axis=1)
     whole, spare = (*rooms[:, 0].min(0), *rooms[:, 1].max(0)), (0,) * 5
-    things = [(thing.region, thing.category, _z_up(thing.centre), abs(_z_up(thing.size))) for thing in scene.objects]
+    things = [(0, "void", np.zeros(3), np.zeros(3))]
+    things += [(thing.region, thing.category, _z_up(thing.centre), abs(_z_up(thing.size))) for thing in scene.objects]
     things += [(index, "wall", (low + high) / 2, (high - low)) for index, (low, high) in enumerate(rooms)]
     categories = sorted({category for _, category, _, _ in things})
     counts = 0, 0, 4 * len(rooms), len(rooms), 0, len(things), len(categories), len(rooms), 0, 1

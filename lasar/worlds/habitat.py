@@ -68,8 +68,7 @@ class HabitatSimulator:
         if not self._labels:
             nothing = np.full(rgb.shape[:2], -1, np.int16)
             return View(rgb, np.zeros(rgb.shape[:2], np.float32), nothing, nothing)
-        depth = images["DEPTH"].copy()
-        return View(rgb, depth, *self._annotation.identify(images["SEMANTIC"], depth > 0))
+        return View(rgb, images["DEPTH"].copy(), *self._annotation.identify(images["SEMANTIC"]))
 
     def move(self, pose: Pose, action: Action) -> Pose:
         if action != Action.FORWARD:

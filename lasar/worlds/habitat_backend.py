@@ -3,7 +3,12 @@
 import json
 import math
 import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +22,9 @@ from lasar.worlds.interface import Point, Pose
 
 ANY_DEVICE = -1  # The first that EGL lists. habitat-sim's own default ends the process where there is no NVIDIA GPU.
 PUBLISHED_BODY = 1.5, 0.1  # the height and radius that Matterport3D's navmeshes were made for
+SAME_SPOT, HALVINGS = 1e-5, 10  # float32's rounding, in metres; and how often to halve a step, to find a wall to 0.3 mm
+# Scans are drawn unlit, yet habitat-sim bakes a map of light for each, which takes a CPU seconds. This gives it none.
+NO_LIGHT_MAP = {"configs": [{"original_file": "pbr_config", "attributes": {"ibl_envmap_filename": "none"}}]}
 
 
 def require_habitat() -> None:
@@ -47,12 +55,23 @@ class NavMesh:
             with _load(scene, sensors=[]) as simulator:
                 if not simulator.recompute_navmesh(self._finder, settings):
                     raise ValueError(f"{scene} has no floor for a body {body.height} m high to walk on")
-        self._step = self._finder.try_step if body.can_slide else self._finder.try_step_no_sliding
+        self._can_slide = body.can_slide
 
     def step(self, start: Point, end: Point) -> Point:
-        """Where a move from `start` towards `end` really ends."""
-        x, y, z = self._step(start, end)
-        return x, y, z
+        """Where a move from `start` towards `end` really ends.
+
+        v0.3.4's `try_step_no_sliding` is not used: a body that touches a wall either sticks to it or slides.
+        """
+        reached, is_free = self._slide(start, end)
+        if is_free or self._can_slide:
+            return reached
+        reached, _ = self._slide(start, start)
+        stride = np.subtract(end, reached)
+        for halving in range(1, HALVINGS + 1):
+            further, is_free = self._slide(reached, tuple(reached + stride / 2**halving))
+            if is_free:
+                reached = further
+        return reached
 
     def distance(self, start: Point, goal: Point) -> float:
         self._path.requested_start, self._path.requested_end = start, goal
@@ -67,6 +86,11 @@ class NavMesh:
         vertices = np.array(self._finder.build_navmesh_vertices(), float)
         return vertices[self._finder.build_navmesh_vertex_indices()].reshape(-1, 3, 3)
 
+    def _slide(self, start: Point, end: Point) -> tuple[Point, bool]:
+        """Where a body that slides gets to, and whether that is `end`."""
+        x, y, z = self._finder.try_step(start, end)
+        return (x, y, z), math.dist((x, z), end[::2]) < SAME_SPOT
+
 
 class Camera:
     """Draws one scene, which stays in memory for as long as the camera does."""
@@ -75,6 +99,8 @@ class Camera:
         kinds = ("COLOR", "DEPTH", "SEMANTIC") if labels else ("COLOR",)
         self._height, self._context = body.camera_height, _context(gpu)
         self._simulator = _load(scene, [_sensor(kind, body) for kind in kinds], gpu)
+        # Its objects refer to each other, so a scene would else stay on the GPU until Python's next full collection.
+        weakref.finalize(self, self._simulator.close)
 
     def draw(self, pose: Pose) -> dict[str, np.ndarray]:
         """COLOR, as RGBA, and with labels DEPTH and SEMANTIC. The next call may write over them."""
@@ -93,15 +119,19 @@ def _habitat() -> ModuleType:
     require_habitat()
     for log in ("HABITAT_SIM_LOG", "MAGNUM_LOG"):
         os.environ.setdefault(log, "quiet")
+    flags = sys.getdlopenflags()
     import habitat_sim
 
+    sys.setdlopenflags(flags)  # It leaves RTLD_GLOBAL on, under which Triton's LLVM and Mesa's clash.
     return habitat_sim
 
 
 @cache
 def _context(gpu: int) -> Any:
     """An empty world that owns the process's GL context. A scene that owned it would take it from the others."""
-    return _start("NONE", [_sensor("COLOR", Embodiment(image_height=8, image_width=8))], gpu)
+    if find_spec("triton"):
+        import_module("triton")  # Loaded after Mesa, as torch might do, it meets Mesa's LLVM and crashes the process.
+    return _start("NONE", "default", [_sensor("DEPTH", Embodiment(image_height=8, image_width=8))], gpu)
 
 
 def _sensor(kind: str, body: Embodiment) -> Any:
@@ -121,15 +151,31 @@ def _load(scene: Path, sensors: list[Any], gpu: int = ANY_DEVICE) -> Any:
     with TemporaryDirectory() as folder:
         description = Path(folder, "scene.stage_config.json")
         description.write_text(json.dumps(stage), encoding="utf-8")
+        dataset = Path(folder, "scene.scene_dataset_config.json")
+        dataset.write_text(json.dumps({"pbr_ibl_configs": NO_LIGHT_MAP}), encoding="utf-8")
         try:
-            return _start(str(description), sensors, gpu)
+            with _without_stderr():
+                return _start(str(description), str(dataset), sensors, gpu)
         except AssertionError as error:
-            raise ValueError(f"habitat-sim cannot load {scene}: unpack the scene again ({error})") from None
+            damaged = semantic_mesh(scene) if "semantic mesh" in str(error) else scene
+            raise ValueError(f"habitat-sim cannot load {damaged}: unpack the scene again") from error
 
 
-def _start(stage: str, sensors: list[Any], gpu: int) -> Any:
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Even when it is quiet, habitat-sim logs the missing map of light as an error. It raises the real ones."""
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+def _start(stage: str, dataset: str, sensors: list[Any], gpu: int) -> Any:
     habitat = _habitat()
     settings = habitat.SimulatorConfiguration()
-    settings.scene_id, settings.gpu_device_id, settings.load_semantic_mesh = stage, gpu, False
+    settings.scene_id, settings.scene_dataset_config_file = stage, dataset
+    settings.gpu_device_id, settings.load_semantic_mesh = gpu, False
     agent = habitat.AgentConfiguration(sensor_specifications=sensors)
     return habitat.Simulator(habitat.Configuration(settings, [agent]))

@@ -79,25 +79,25 @@ class Annotation:
         lines = _read_lines(path) if path else defaultdict(list)
         try:
             self.rooms = _rooms(lines)
-            things = _objects(lines, len(self.rooms))
+            things = _objects(lines, len(self.rooms)) if path else []
         except (IndexError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error}): unpack the scene again") from None
-        named = [index for index, thing in enumerate(things) if thing.category]
+        # habitat-sim draws a hole in the semantic mesh as object 0, so that one can never be known to be in view.
+        named = [index for index, thing in enumerate(things) if index and thing.category]
         self.objects = tuple(things[index] for index in named)
         # By the id that a pixel holds. The last row is for pixels that show nothing labelled.
         self._object_of = np.full(len(things) + 1, -1, np.int16)
         self._object_of[named] = range(len(named))
         self._region_of = np.array([*(thing.region for thing in things), -1], np.int16)
+        self._region_of[0] = -1
         self._bounds = np.array([(room.low, room.high) for room in self.rooms]).reshape(-1, 2, 3)
         # Where rooms overlap, a point belongs to the one with the higher floor, and then to the smaller.
         volumes = np.diff(self._bounds, axis=1).prod((1, 2))
         self._precedence = np.lexsort((volumes, -self._bounds[:, 0, 1].round(1)))
 
-    def identify(self, ids: np.ndarray, hit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each pixel's index into the scene's objects and regions. habitat-sim gives a pixel with no hit the id 0."""
-        nothing = len(self._object_of) - 1
-        rows = np.where(hit, np.minimum(ids, nothing), nothing)
-        return self._object_of.take(rows), self._region_of.take(rows)
+    def identify(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each pixel's index into the scene's objects and regions."""
+        return self._object_of.take(ids, mode="clip"), self._region_of.take(ids, mode="clip")
 
     def locate(self, feet: np.ndarray) -> np.ndarray:
         """The room that one stands in at each of [P, 3] points, or −1."""

@@ -132,6 +132,8 @@ def test_with_scenes_success_takes_a_stop_near_the_goal_along_the_floor(score, t
     assert 0.21 < scores["spl"] <= 0.25
     unwalked = sum(episode["info"]["geodesic_distance"] for episode in read_document(episodes)["episodes"][2:])
     assert scores["ne"] == pytest.approx((unwalked + 0.5) / 4, rel=0.05)
+    leap = save(tmp_path / "p", {"1": steps(first[-1:])})
+    assert "episode 1 begins" in score("vlnce", episodes=episodes, predictions=leap, scenes=tmp_path / "scenes")
 
 
 def test_our_answers_file_gives_mindcrafts_four_metrics(score, tmp_path):
@@ -151,23 +153,36 @@ def test_our_answers_file_gives_mindcrafts_four_metrics(score, tmp_path):
     assert (scores["qa_acc_held_out"], scores["questions"]) == (0, 7)
 
 
-def test_the_published_evaluations_file_is_scored_too(score, tmp_path):
-    def asked(number, question, said):
-        return {
-            "query_idx": number,
-            "query_type": "L3.1_TopologicalAdjacency",
-            "query_timestep": 5,
-            "question": question,
-            "predicted_answer": said,
-            "ground_truth_answer": "kitchen",
-            "options": ["office", "kitchen", "garage"],
-            "metadata": {"query_room": "hallway"},
-        }
+def asked(number, question, said):
+    return {
+        "query_idx": number,
+        "query_type": "L3.1_TopologicalAdjacency",
+        "query_timestep": 5,
+        "question": question,
+        "predicted_answer": said,
+        "ground_truth_answer": "kitchen",
+        "options": ["office", "kitchen", "garage"],
+        "metadata": {"query_room": "hallway"},
+    }
 
+
+@pytest.mark.parametrize(
+    ("answers", "accuracy"),
+    [(["B", "b.", "B)", "(B) Kitchen.", "B: kitchen"], 1), (["", "A", "(B) office", "not the kitchen", "kit"], 0)],
+)
+def test_a_letter_picks_an_option_and_no_part_of_an_answer_counts(score, tmp_path, answers, accuracy):
+    episode = {"episode_id": 1, "success": 1.0, "predictions": [asked(n, "?", said) for n, said in enumerate(answers)]}
+    scores = score("mindcraft", predictions=save(tmp_path / "p.json", [episode]))
+    assert scores["qa_acc"] == scores["gca"] == accuracy
+
+
+def test_the_published_evaluations_chunks_are_scored_together(score, tmp_path, capsys):
     failed = {"query_idx": 2, "query_type": "L1.1_ObjectAttributeRecall", "error": "out of memory"}
     first = {"episode_id": "000001", "scene_id": "x.glb", "predictions": [asked(0, "A?", "(B)"), failed]}
     second = {"episode_id": "000002", "scene_id": "x.glb", "predictions": [asked(0, "B?", "kitchen")]}
-    scores = score("mindcraft", predictions=save(tmp_path / "p.json", [first, second]))
+    chunks = save(tmp_path / "0.json", [first]), save(tmp_path / "1.json", [second])
+    assert main(["score", "mindcraft", "--json", "--predictions", *map(str, chunks)]) == 0
+    scores = json.loads(capsys.readouterr().out)
     assert (scores["qa_acc"], scores["cmc"], scores["missing_ids"]) == (2 / 3, 1, ["000001/2"])
     assert scores.keys().isdisjoint({"gca", "sr_at_wa"})
     assert "duplicate episode_id 000001" in score("mindcraft", predictions=save(tmp_path / "p.json", first, first))

@@ -15,7 +15,7 @@ from lasar.mindcraft.episodes import demonstrate
 from lasar.mindcraft.export import export_houses
 from lasar.mindcraft.scans import Scans
 from lasar.mindcraft.suites import Houses
-from lasar.mindcraft.vlnce import BODIES, ground_truth_beside, read_expert_paths, read_routes
+from lasar.mindcraft.vlnce import BODIES, ground_truth_beside, in_languages, read_expert_paths, read_routes
 from lasar.records import read_document
 from tests.scans import needs_habitat, real_file, small
 
@@ -71,7 +71,7 @@ def test_an_export_reads_back_as_the_tasks_that_it_was_made_from(export):
         assert (route.start.position, route.start.yaw) == (task.start.position, pytest.approx(task.start.yaw))
         assert len(experts[name].actions) == len(task.reference)
         assert max(replay_errors(route, experts[name])) < 1e-9
-        assert route.scene_file(scenes).is_file()
+        assert route.scene_file(scenes).is_file() and route.scene_file(scenes / "mp3d").is_file()
 
 
 def test_a_file_may_be_unzipped_whatever_its_name(export, tmp_path):
@@ -83,10 +83,10 @@ def test_a_file_may_be_unzipped_whatever_its_name(export, tmp_path):
 
 
 def test_languages_are_chosen_by_tag_or_by_its_first_part(export, tmp_path):
-    path = edited(export[0], tmp_path, lambda episodes: episodes[1]["instruction"].update(language="hi-IN"))
-    assert [list(read_routes(path, tags)) for tags in ([], ["en"], ["hi-IN"])] == [["1", "2"], ["1"], ["2"]]
+    routes = read_routes(edited(export[0], tmp_path, lambda rows: rows[1]["instruction"].update(language="hi-IN")))
+    assert [list(in_languages(routes, tags)) for tags in ([], ["en"], ["hi-IN"])] == [["1", "2"], ["1"], ["2"]]
     with pytest.raises(ValueError, match="no instruction in te, only in en-US, hi-IN"):
-        read_routes(path, ["en", "te"])
+        in_languages(routes, ["en", "te"])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_the_expert_walks_a_split_while_queries_are_asked(export):
 def test_the_expert_takes_the_instructed_route_and_not_the_shortest(export, tmp_path):
     def there_and_back(episodes):
         first = episodes[0]
-        first["reference_path"].append(first["start_position"])
+        first["reference_path"] += [[-50, 0, -50], first["start_position"]]  # It skips a point that it cannot reach.
         first["goals"][0]["position"] = first["start_position"]
 
     episodes, scenes, body = export

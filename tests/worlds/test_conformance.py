@@ -80,6 +80,8 @@ def test_walls_stop_the_body_and_only_one_that_slides_is_turned_aside(world):
             pose = world.simulator.move(pose, Action.FORWARD)
             assert world.ours.region_at(pose.position) >= 0
         drifts.append(abs(math.sin(first.bearing(pose.position))) * math.dist(first.position, pose.position))
+        back = world.simulator.move(Pose(pose.position, yaw + math.pi), Action.FORWARD)
+        assert math.dist(back.position, pose.position) > 0.1  # A wall does not hold on to the body.
     assert max(drifts) > 0.5 if world.simulator.embodiment.can_slide else max(drifts) < 0.01
 
 

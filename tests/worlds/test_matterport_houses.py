@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from lasar.worlds import generate_house
+from lasar.worlds import Scene, generate_house
 from lasar.worlds.export import export_house
 from lasar.worlds.matterport import Annotation
 from tests.scans import needs_habitat
@@ -18,7 +18,7 @@ ROOMS = [
     ("-", 3, [(0, 0), (8, 0), (8, 2), (0, 2)]),
 ]
 CATEGORIES = ["brick#wall 1 wall", "night#stand 13 chest_of_drawers", "thing 40 misc"]
-OBJECTS = [(0, 0), (1, 1), (2, 2), (-1, 1), (3, -1)]  # region and category
+OBJECTS = [(4, 1), (1, 1), (2, 2), (-1, 1), (3, -1), (0, 0)]  # region and category
 
 
 def house_text():
@@ -68,10 +68,14 @@ def test_only_things_with_a_clear_name_are_objects_but_every_pixel_has_its_room(
     assert [(thing.category, thing.region) for thing in annotation.objects] == [("dresser", 1), ("dresser", -1)]
     assert annotation.objects[0].centre == (4, 0.5, -5)
     assert annotation.objects[0].size == pytest.approx((0.6, 0.4, 0.2))
-    ids = np.array([0, 1, 2, 3, 4, 65535, 0], np.uint32)
-    objects, regions = annotation.identify(ids, hit=np.arange(7) < 6)
+    objects, regions = annotation.identify(np.array([5, 1, 2, 3, 4, 65535, 0], np.uint32))  # 0 is also a hole
     assert objects.tolist() == [-1, 0, -1, 1, -1, -1, -1]
     assert regions.tolist() == [0, 1, 2, -1, 3, -1, -1]
+
+
+def test_without_a_file_nothing_is_labelled():
+    assert Annotation().scene("a", np.empty((0, 3, 3))) == Scene("a", (), ())
+    assert Annotation().locate(np.zeros((1, 3))).tolist() == [-1]
 
 
 @pytest.mark.parametrize("text", ["", "<html>", house_text()[:-200], house_text().replace("0.2", "wide")])
@@ -114,6 +118,6 @@ def test_habitat_sim_reads_a_house_file_as_we_do(exported):
         for room, region in zip(ours.rooms, theirs.regions, strict=True):
             assert room.name in region.category.name()
             assert (*room.low, *room.high) == pytest.approx((*region.aabb.min, *region.aabb.max), abs=1e-4)
-        for index, (thing, other) in enumerate(zip(ours.objects, theirs.objects, strict=False)):
+        for index, (thing, other) in enumerate(zip(ours.objects, theirs.objects[1:], strict=False), start=1):
             assert (thing.category, index) == (other.category.name(), other.semantic_id)
             assert thing.centre == pytest.approx(tuple(other.obb.center), abs=1e-4)

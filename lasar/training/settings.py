@@ -81,9 +81,12 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 def _read_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{file} is not valid TOML in UTF-8: {error}") from None
+    if not values:
+        raise ValueError(f"{file} holds no settings")
+    return values
 
 
 def _override(text: str) -> dict[str, Any]:

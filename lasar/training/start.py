@@ -40,7 +40,11 @@ def model_config(config: TrainConfig, corpus: Corpus) -> ModelConfig:
                 raise ValueError(f"model.{part}.{min(refused)} can be set only for the presets slim and paper")
             if "architecture" in changes:
                 values[part]["name"] = None
-    return parse(ModelConfig, merged(values, config.model), "config.model")
+    shape = parse(ModelConfig, merged(values, config.model), "config.model")
+    for name, value in vars(shape.loss).items():
+        if (name.endswith("_weight") and value < 0) or (name == "temperature" and value <= 0):
+            raise ValueError(f"model.loss.{name} cannot be {value}")
+    return shape
 
 
 def checkpoint_digest(path: Path) -> str:

@@ -30,6 +30,13 @@ def test_overrides_beat_the_file_which_beats_the_preset(tmp_path, corpus, encodi
     assert (model.dtype, model.embodiment) == ("float32", BODY)
 
 
+@pytest.mark.parametrize(("data", "message"), [(b"", "no settings"), ("seed = 1".encode("utf-16"), "TOML in UTF-8")])
+def test_a_file_that_says_nothing_is_refused(tmp_path, data, message):
+    (file := tmp_path / "run.toml").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        read_config(file)
+
+
 def test_values_may_be_spelled_as_in_toml_or_python():
     config = read_config(None, ["fsdp=True", "cache_features=false", "learning_rate=.001", "cache_folder='2027'"])
     assert (config.fsdp, config.cache_features, config.learning_rate, config.cache_folder) == (
@@ -52,6 +59,7 @@ def test_values_may_be_spelled_as_in_toml_or_python():
         ("learning_rate=nan", "config.learning_rate must be float"),
         ("learning_rate=0", "learning_rate must be above 0"),
         ("learning_rate=1e4", "learning_rate must be at most 1"),
+        ("model.loss.qa_weight=-1", "model.loss.qa_weight cannot be -1"),
         ("seed=-1", "seed must be 0 or more"),
         ("draws.video_share=4", "video_share must be from 0 to 1"),
         ("quantization=4bit", "must be one of .*'nf4'"),

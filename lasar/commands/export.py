@@ -1,34 +1,71 @@
 """`lasar export`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lasar.mindcraft.store import Store
+    from lasar.model import Episode, Lasar
 
 SUMMARY = "write a checkpoint for deployment, quantized or with its adapters merged"
+
+CALIBRATION_EPISODES, FRAMES_AT_ONCE = 8, 8
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint folder")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--quantization", choices=("int8", "nf4"), help="of the reasoner (default: as it is stored)")
+    parser.add_argument("--calibrate", type=Path, metavar="STORE", help="correct NF4's rounding on training episodes")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
 def run(options: Namespace) -> int:
+    if options.calibrate and options.quantization != "nf4":
+        raise ValueError("--calibrate needs --quantization nf4")
     import transformers
 
     from lasar.devices import choose_device
     from lasar.folders import claim
+    from lasar.mindcraft.store import Store
     from lasar.model import load_config, load_model, save_model
+    from lasar.model.calibration import calibrate
 
     transformers.logging.disable_progress_bar()
     device = choose_device(options.device)
     load_config(options.checkpoint)  # so that a wrong path leaves no folder behind
+    store = Store(options.calibrate) if options.calibrate else None
+    if store is not None and not len(store):
+        raise ValueError(f"the store {options.calibrate} holds no episodes")
     claim(options.out)
     model = load_model(options.checkpoint, device=device, quantization=options.quantization)
+    if store is not None:
+        exact = load_model(options.checkpoint)
+        if exact.reasoner.quantization:
+            raise ValueError(f"{options.checkpoint} is stored quantized, so there is nothing to calibrate against")
+        calibrate(model, exact, _episodes(model, store))
     save_model(model, options.out)
     precision = model.reasoner.quantization or model.config.dtype
     print(f"Wrote {options.out}: {precision}, {_megabytes(options.out)} (from {_megabytes(options.checkpoint)})")
     return 0
+
+
+def _episodes(model: "Lasar", store: "Store") -> Iterator["Episode"]:
+    """A few of the store's episodes, as training would see them."""
+    import torch
+
+    from lasar.model import Features
+    from lasar.training.samples import Sample
+
+    random = Random(0)
+    for index in random.sample(range(len(store)), min(CALIBRATION_EPISODES, len(store))):
+        record, frames = store.record(index), torch.from_numpy(store.frames(index))
+        features = Features(*map(torch.cat, zip(*map(model.encode, frames.split(FRAMES_AT_ONCE)), strict=True)))
+        actions, advice = torch.tensor(record.actions), torch.tensor(record.advice)
+        yield Sample(features, actions, advice, record.instruction, record.queries).draw(random)
 
 
 def _megabytes(folder: Path) -> str:

@@ -21,11 +21,12 @@ def import_bitsandbytes() -> bool:
     """Import it offline, before Transformers or PEFT does, and return whether it is installed.
 
     On some CPUs its import downloads and runs a kernel for repacked NF4 weights, or warns that it could not. The
-    reasoner never repacks them.
+    reasoner never repacks them. Nor can a user act on its warning that int8 layers cast their inputs.
     """
     if find_spec("bitsandbytes") is None:
         return False
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    for logger in ("bitsandbytes.backends.cpu.ops", "bitsandbytes.autograd._functions", "kernels"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         import_module("bitsandbytes")
     return True

@@ -1,6 +1,6 @@
 """The latent spatial reasoner: a Transformers causal LM, whole, quantized or with LoRA adapters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,6 +12,8 @@ from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
 from lasar.model.pretrained import import_bitsandbytes, read_pretrained
 from lasar.model.text import word_tokenizer
+
+LORA_SCALE = 2  # alpha over the rank
 
 
 class Reasoner(nn.Module):
@@ -61,12 +63,24 @@ class Reasoner(nn.Module):
         return head(hidden.to(head.weight.device)).float()
 
     def enable_gradient_checkpointing(self) -> None:
+        # Transformers is renaming this method.
+        enable = getattr(self.lm, "activation_checkpointing_enable", None) or self.lm.gradient_checkpointing_enable
         # Only the non-reentrant kind lets a later pass's gradients reach the trunk's keys inside an earlier one.
-        self.lm.gradient_checkpointing_enable({"use_reentrant": False})
+        enable({"use_reentrant": False})
 
     def merge_adapters(self) -> None:
         for layer in self._remove_adapters().values():
             layer.merge()
+
+    def add_to_adapters(self, factors: Mapping[str, tuple[Tensor, Tensor]], rank: int) -> None:
+        """Add up @ down to each layer's weight, as `rank` more ranks of its adapter: down [rank,in], up [out,rank]."""
+        has_adapters = any(is_adapter(name) for name, _ in self.lm.named_parameters())
+        if not has_adapters:
+            self._add_adapters(rank, self.dtype)
+        for name, (down, up) in factors.items():
+            a, b = (self.lm.get_parameter(f"{name}.lora_{half}.default.weight") for half in "AB")
+            kept = len(a) if has_adapters else 0
+            a.data, b.data = torch.cat([a[:kept], down]), torch.cat([b[:, :kept], up / LORA_SCALE], dim=1)
 
     def save_base(self, folder: Path) -> None:
         """Write the tokenizer and the LM without its adapters, as an ordinary Transformers folder."""
@@ -90,7 +104,7 @@ class Reasoner(nn.Module):
         import_bitsandbytes()
         from peft import LoraConfig, inject_adapter_in_model
 
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), self.lm)
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules="all-linear"), self.lm)
         for name, parameter in self.lm.named_parameters():
             if is_adapter(name):
                 parameter.data = parameter.data.to(dtype)
@@ -136,7 +150,8 @@ def _bitsandbytes(quantization: Quantization, dtype: torch.dtype) -> BitsAndByte
     if quantization not in get_args(Quantization):
         raise ValueError(f"quantization must be None, 'int8' or 'nf4', got {quantization!r}")
     if quantization == "int8":
-        return BitsAndBytesConfig(load_in_8bit=True)
+        # Columns of activations above this stay in 16 bits. The usual 6 leaves a small model's answers unsteady.
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=1.0)
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

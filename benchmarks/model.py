@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.model_presets import ARCHITECTURES, INSTRUCTION, OPTIONS, QUESTION, shrunken
+from benchmarks.model_presets import ARCHITECTURES, INSTRUCTION, OPTIONS, QUESTION, buildable, shrunken
 from benchmarks.roofline import describe
 from benchmarks.timing import graph_replay, kernel_times_us, sample_ms
 from lasar.model import Episode, Features, Lasar, ModelConfig, Objective, Question, Stream
@@ -164,7 +164,7 @@ def _print_kernels(call: Callable[[], object], device: torch.device) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     add = parser.add_argument
-    add("--preset", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    add("--preset", nargs="+", choices=ARCHITECTURES, help="default: both")
     add("--measure", nargs="+", choices=("step", "train"), default=["step", "train"])
     add("--quantization", nargs="+", choices=("bf16", "int8", "nf4"), help="default: bf16, and nf4 too for steps")
     add("--steps", type=int, default=500, help="the length of the streamed episode")
@@ -180,7 +180,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = json.loads(options.out.read_text()) if options.out.exists() else {}
     libraries = ("torch", "transformers", "peft", "bitsandbytes")
     machine = f"{describe(device)['name']}; " + ", ".join(f"{name} {version(name)}" for name in libraries)
-    for measure, preset in product(options.measure, options.preset):
+    for measure, preset in product(options.measure, options.preset or buildable()):
         config = shrunken(ARCHITECTURES[preset]) if shrink else ARCHITECTURES[preset]
         if options.adapters:
             config = replace(config, reasoner=replace(config.reasoner, lora_rank=LORA_RANK))

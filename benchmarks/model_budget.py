@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from benchmarks.model import EPISODE_QUESTIONS, EPISODE_STEPS, LORA_RANK
-from benchmarks.model_presets import ARCHITECTURES
+from benchmarks.model_presets import ARCHITECTURES, buildable
 from lasar.model import Lasar, ModelConfig
 
 BF16, FP32 = 2, 4
@@ -101,8 +101,8 @@ def _question_tokens(config: ModelConfig, words: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model_budget", description=__doc__)
-    parser.add_argument("--preset", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    for preset in parser.parse_args(arguments).preset:
+    parser.add_argument("--preset", nargs="+", choices=ARCHITECTURES, help="default: both")
+    for preset in parser.parse_args(arguments).preset or buildable():
         config = ARCHITECTURES[preset]
         for name, budget in {
             "bf16 inference": inference(config, nf4=False),

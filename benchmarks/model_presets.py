@@ -1,6 +1,7 @@
 """The pretrained presets as bare architectures, so that they build at full size with random weights and no network."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from lasar.model import PAPER, SLIM, EncoderConfig, ModelConfig, Preprocessing, ReasonerConfig
@@ -45,6 +46,14 @@ ARCHITECTURES = {
         reasoner=_qwen2(_transformer(3584, 18_944, 28, 28), 4, 152_064, tied=False),
     ),
 }
+
+
+def buildable() -> list[str]:
+    """The presets that this installation can build. It says so if that leaves one out."""
+    if find_spec("vggt"):
+        return list(ARCHITECTURES)
+    print("paper is left out: it needs the vggt package, and `lasar doctor` says how to install it")
+    return ["slim"]
 
 
 def shrunken(config: ModelConfig) -> ModelConfig:

@@ -28,7 +28,7 @@ from lasar.model.config import ModelConfig, Quantization, ReasonerConfig
 from lasar.model.network import Lasar
 from lasar.model.reasoner import is_adapter
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS, REASONER = "lasar.json", "lasar.safetensors", "reasoner"
 ENCODERS = ("semantic", "geometric")
 
@@ -82,11 +82,13 @@ def load_config(path: str | Path) -> ModelConfig:
         description = json.loads(file.read_bytes())
         if not isinstance(description, dict) or not {"format_version", "config"} <= description.keys():
             raise ValueError("it needs the keys 'format_version' and 'config'")
-        if (version := description["format_version"]) != FORMAT_VERSION:
+        if (version := description["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
-                f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade lasar-kernels"
+                f"it has format {version!r} and this release reads up to {FORMAT_VERSION}; upgrade lasar-kernels"
             )
         config = ModelConfig.from_dict(description["config"])
+        if version == 1:
+            config = replace(config, map_projections=True)
     except ValueError as error:
         raise ValueError(f"cannot read {file}: {error}") from error
     folders = {name: Path(path, name).resolve() for name in (REASONER, *_encoder_folders(config))}

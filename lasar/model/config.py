@@ -91,6 +91,7 @@ class ModelConfig:
 
     heads: int = 8  # of fusion, pooling and the atlas
     atlas_codes: int = 512
+    map_projections: bool = False  # learned ones in pooling and the atlas's read, as checkpoints of format 1 have
 
     feature_grid: Grid = (14, 14)  # both encoders' features are pooled to this
     detail_grid: Grid = (14, 14)  # the current frame, in a branch

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lasar.model.config import Grid, ModelConfig
 from lasar.model.inputs import Features
-from lasar_kernels import PoolState
+from lasar_kernels import PoolState, episodic_pool
 from lasar_kernels.nn import Atlas, AttentionPool
 
 TIME_FREQUENCIES = 16  # from 1 down to about 1/1000 radian a step
@@ -46,14 +46,31 @@ class SemanticsAlone(nn.Module):
         return normalize(features.semantic.float())
 
 
+class PlainPool(nn.Module):
+    """Attention pooling with no projections: each head has a learned query, and pools its own share of the width.
+
+    Projections here or in the atlas's read soon learn to drown m_t in a constant, as the quickest way to shape the
+    embedding of [MAP]. Without them, m_t stays a mixture of the codes that resemble what was seen.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.randn(heads, width) / width)
+
+    def forward(self, frames: Tensor, state: PoolState | None = None) -> tuple[Tensor, PoolState]:
+        heads, width = self.queries.shape
+        pooled, state = episodic_pool(frames, self.queries, state=state)
+        return pooled.unflatten(3, (heads, -1)).diagonal(dim1=2, dim2=3).mT.flatten(2), state
+
+
 class Memory(nn.Module):
     """Episodic memory, pooled into z_t, and the atlas that turns z_t into the cognitive map m_t."""
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
         self.time = nn.Linear(2 * TIME_FREQUENCIES, width, bias=False)
-        self.pool = AttentionPool(width, config.heads)
-        self.atlas = Atlas(width, config.atlas_codes, config.heads)
+        self.pool = (AttentionPool if config.map_projections else PlainPool)(width, config.heads)
+        self.atlas = Atlas(width, config.atlas_codes, config.heads, project=config.map_projections)
 
     def stamp(self, fused: Tensor, steps: Tensor) -> Tensor:
         """Add the time code of `steps` [F] to frames [F,N,D]: pooling would otherwise ignore their order."""

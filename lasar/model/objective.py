@@ -77,6 +77,9 @@ class Objective(nn.Module):
             # From hard assignments: the soft usage in L_sem can look even while every token picks the same code.
             chosen = ranks.sum(fit.indices.flatten().bincount(minlength=len(fit.usage)))
             figures["atlas_perplexity"] = _entropy(chosen / chosen.sum()).exp()
+            # Codes can be in even use while every read of them gives one map. Then this is 0; at most it is 1.
+            direction = mean(F.normalize(outputs.cognitive_maps.detach().float()).sum(0), frames)
+            figures["map_spread"] = (1 - direction.square().sum()).clamp(min=0).sqrt()
         if config.episodic_weight:
             terms["episodic"], weights["episodic"] = self._episodic(outputs, ranks), config.episodic_weight
 

@@ -48,6 +48,7 @@ COLUMNS = {
     "cmc": "CMC",
     "sr_at_wa": "SR@WA",
     "atlas_perplexity": "Atlas perplexity",
+    "map_spread": "Map spread",
 }
 
 
@@ -95,12 +96,12 @@ def run_ablation(out: Path, *, device: str | None = None, seed: int = 0, budget:
 
 
 def tabulate(rows: Mapping[str, Sequence[Scores]]) -> str:
-    """Each metric's mean ± sample standard deviation over a row's seeds. Fractions are in percent."""
+    """Each metric's mean ± sample standard deviation over a row's seeds. Scores are in percent."""
 
     def cell(key: str, runs: Sequence[Scores]) -> str:
         if not all(key in scores for scores in runs):
             return ""
-        scale, digits = (1, 0) if key == "atlas_perplexity" else (100, 1)
+        scale, digits = {"atlas_perplexity": (1, 0), "map_spread": (1, 2)}.get(key, (100, 1))
         values = [scale * scores[key] for scores in runs]
         return f"{fmean(values):.{digits}f} ± {stdev(values):.{digits}f}"
 
@@ -116,14 +117,13 @@ def _run(folder: Path, row: str, seed: int, budget: Budget, device: torch.device
         config, checkpoint = row_config(row), folder / "checkpoint"
         if not checkpoint.exists():
             trainer = _groundwork(budget, seed, device).train(config, journal := Journal())
-            write_json(folder / "training.json", {"last": journal.latest(), "curves": journal.curves()})
+            journal.save(folder)
             save_model(trainer.model, checkpoint)
         tasks = unseen_tasks(budget)
         stream = stream_for(load_model(checkpoint, device=device), len(tasks))
         scores = score(roll_out(stream, tasks, questions=QUESTIONS if config.loss.qa_weight else 0, keep_frames=False))
-        if config.uses_map:
-            scores["atlas_perplexity"] = read_json(folder / "training.json")["last"]["atlas_perplexity"]
-        write_json(folder / "metrics.json", scores)
+        last = read_json(folder / "training.json")["last"]
+        write_json(folder / "metrics.json", scores | {key: last[key] for key in COLUMNS if key in last})
     return folder
 
 

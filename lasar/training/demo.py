@@ -46,6 +46,7 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
             groundwork = Groundwork(budget, seed, where, display)
             trainer = groundwork.train(demo_config(), display)
             save_model(trainer.model, out / "checkpoint")
+            display.save(out)
             tasks = unseen_tasks(budget)
             saved = stream_for(load_model(out / "checkpoint", device=where), len(tasks))
             driven = roll_out(saved, tasks, without_recall=True)

@@ -47,7 +47,7 @@ class Display(Journal):
         lines = (
             "losses: " + ", ".join(f"{name} {value:.2f}" for name, value in losses.items()),
             "ST-CRL filled: " + ", ".join(f"{name} {value:.0%}" for name, value in fills.items()),
-            f"atlas perplexity: {values['atlas_perplexity']:.0f}",
+            f"atlas perplexity: {values['atlas_perplexity']:.0f}, spread of the maps: {values['map_spread']:.2f}",
         )
         for line in lines:
             self.console.print(f"{'':11}{line}", style="dim")

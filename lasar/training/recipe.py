@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import TypeVar
@@ -14,6 +15,7 @@ import torch
 
 from lasar.embodiment import Embodiment
 from lasar.evaluation import BlindPriors
+from lasar.folders import write_json
 from lasar.mindcraft import Task, generate_task, vocabulary_texts
 from lasar.mindcraft.suites import HOUSES_PER_SEED
 from lasar.model import Lasar, ModelConfig, Stream, tiny
@@ -65,6 +67,10 @@ class Journal:
 
     def latest(self) -> dict[str, float]:
         return {name: fmean(values[-25:]) for name, values in self.history.items()}
+
+    def save(self, run: Path) -> None:
+        """`lasar eval` draws its report's curves from this file."""
+        write_json(run / "training.json", {"last": self.latest(), "curves": self.curves()})
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         curves = {}

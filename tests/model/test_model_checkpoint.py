@@ -95,7 +95,7 @@ def test_saving_never_overwrites_and_a_failure_leaves_nothing(saved, tmp_path, m
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format 2 .* upgrade"),
+        ('"format_version": 2', '"format_version": 3', "format 3 .* upgrade"),
         ('"trunk_steps"', '"trunk_step"', "unknown key config.trunk_step"),
         ('"trunk_steps": 5', '"trunk_steps": "5"', "config.trunk_steps must be int"),
         ('"trunk_steps": 5', '"trunk_steps": 0', "trunk_steps must be positive"),
@@ -146,11 +146,22 @@ def test_configs_survive_json(config):
     assert ModelConfig.from_dict(json.loads(json.dumps(asdict(config)))) == config
 
 
-def test_a_checkpoint_of_format_1_still_means_the_same():
-    stream = Stream(load_model(Path(__file__).with_name("checkpoint-format-1")))
+@pytest.mark.parametrize(
+    ("version", "actions", "answers"),
+    [
+        (1, [1.344, -0.4446, 0.0734, -0.6742], [-11.058, -11.0489, -6.9009]),
+        (2, [-2.0945, -1.227, 0.6702, 0.081], [-8.4141, -8.2621, -8.6945]),
+    ],
+)
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_checkpoint_of_each_format_still_means_the_same(version, actions, answers, saved_again, tmp_path):
+    path = Path(__file__).with_name(f"checkpoint-format-{version}")
+    if saved_again:
+        save_model(load_model(path, trainable=True), path := tmp_path / "again")
+    stream = Stream(load_model(path))
     stream.reset(0, "go to the kitchen")
     for step in range(7):
         logits = stream.step(torch.arange(step, step + 768).byte().view(1, 16, 16, 3), [step % 4])
     # What the release that wrote the checkpoint computed. Never regenerate either: add a format instead.
-    assert logits[0].tolist() == pytest.approx([1.344, -0.4446, 0.0734, -0.6742], abs=1e-3)
-    assert stream.score(0, "what colour?", COLOURS).tolist() == pytest.approx([-11.058, -11.0489, -6.9009], abs=1e-3)
+    assert logits[0].tolist() == pytest.approx(actions, abs=1e-3)
+    assert stream.score(0, "what colour?", COLOURS).tolist() == pytest.approx(answers, abs=1e-3)

@@ -114,6 +114,15 @@ def test_perplexity_shows_a_collapse_that_soft_usage_hides():
     assert Objective(model)(outputs).figures["atlas_perplexity"] == 1
 
 
+def test_spread_shows_a_constant_map_that_perplexity_hides():
+    model = small_model(small_config(map_projections=True))
+    before = Objective(model)(model(batch(model))).figures
+    model.memory.atlas.projections.output_bias.data += 1e4
+    after = Objective(model)(model(batch(model))).figures
+    assert after["atlas_perplexity"] == before["atlas_perplexity"]
+    assert after["map_spread"] < 0.002 < 0.01 < before["map_spread"]
+
+
 def test_a_lone_video_without_questions_still_gives_every_parameter_a_gradient():
     model = small_model().train()
     video = Episode(model.encode(random_frames(1)), *torch.full((2, 1), NO_ACTION))

@@ -58,4 +58,4 @@ def test_each_row_trains_its_own_terms_and_a_cut_run_resumes_to_the_same_table(t
 
 def test_the_table_gives_means_and_spreads_and_leaves_blank_what_a_row_lacks():
     table = ablation.tabulate({"il": [{"sr": sr, "atlas_perplexity": 100 * sr} for sr in (0.4, 0.5, 0.6)]})
-    assert table.splitlines()[2] == "| IL | 50.0 ± 10.0 |  |  |  |  |  |  | 50 ± 10 |"
+    assert table.splitlines()[2] == "| IL | 50.0 ± 10.0 |  |  |  |  |  |  | 50 ± 10 |  |"

@@ -40,7 +40,13 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
     printed, run = capsys.readouterr().out, tmp_path / "runs/demo-1"
     for words in ("native back end", "ST-CRL filled", "atlas perplexity", "blind: common answer", "expert"):
         assert words in printed
-    assert sorted(path.name for path in run.iterdir()) == ["blind", "checkpoint", "metrics.json", "report.html"]
+    assert sorted(path.name for path in run.iterdir()) == [
+        "blind",
+        "checkpoint",
+        "metrics.json",
+        "report.html",
+        "training.json",
+    ]
 
     metrics = json.loads((run / "metrics.json").read_text())
     assert all(0 <= metrics["agent"][key] <= 1 for key in ("sr", "spl", "ndtw", "qa_acc", "cmc"))

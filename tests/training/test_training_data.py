@@ -74,6 +74,12 @@ def test_training_lowers_the_losses_and_fills_every_class_of_st_crl(model, sampl
     assert all(last[f"crl_{name}_fill"] > 0 for name in ("positive", "spatial", "semantic", "distractor"))
 
 
+def test_training_leaves_the_cognitive_map_varied(model, samples):
+    trainer = Trainer(model, steps=30, learning_rate=2e-2)  # learned projections make it constant within these steps
+    *_, last = map(trainer.step, islice(batches(samples, 2, Random(0)), 30))
+    assert last["map_spread"] > 0.01
+
+
 def test_a_spoiled_episode_never_reaches_the_weights(model, samples):
     trainer, drawn = Trainer(model, steps=5, learning_rate=5e-3), batches(samples, 4, Random(0))
     kept = samples[0].features.semantic.clone()

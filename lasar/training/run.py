@@ -28,8 +28,8 @@ from lasar.training.snapshots import fill, load_snapshot, save_snapshot
 from lasar.training.start import build_model, checkpoint_digest, model_config, teach_tiny
 
 # These may differ when a run resumes, the first two as long as an update keeps its number of episodes.
-ADJUSTABLE = ("batch_size", "accumulation", "fsdp", "gradient_checkpointing", "cache_features", "cache_folder")
-ADJUSTABLE += ("save_every", "keep_every", "log_every", "allow_held_out", "model.tokens_per_pass")
+ADJUSTABLE = ["batch_size", "accumulation", "fsdp", "gradient_checkpointing", "cache_features", "cache_folder"]
+ADJUSTABLE += ["save_every", "keep_every", "log_every", "allow_held_out", "model.tokens_per_pass"]
 
 
 def train(stores: Sequence[Path], out: Path, config: TrainConfig, processes: Processes | None = None) -> Path:

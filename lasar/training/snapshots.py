@@ -89,7 +89,8 @@ def _shard_like(target: Any, value: Tensor) -> Tensor:
 
 
 def _files(state: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    tensors, size = {}, 0
+    tensors: dict[str, Tensor] = {}
+    size = 0
     for name, tensor in state.items():
         if size >= FILE_BYTES:
             yield tensors

@@ -58,9 +58,8 @@ class PlainPool(nn.Module):
         self.queries = nn.Parameter(torch.randn(heads, width) / width)
 
     def forward(self, frames: Tensor, state: PoolState | None = None) -> tuple[Tensor, PoolState]:
-        heads, width = self.queries.shape
-        pooled, state = episodic_pool(frames, self.queries, state=state)
-        return pooled.unflatten(3, (heads, -1)).diagonal(dim1=2, dim2=3).mT.flatten(2), state
+        pooled, state = episodic_pool(frames, self.queries, state=state)  # [B,T,heads,D]
+        return pooled.unflatten(3, (len(self.queries), -1)).diagonal(dim1=2, dim2=3).mT.flatten(2), state
 
 
 class Memory(nn.Module):

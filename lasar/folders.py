@@ -77,9 +77,17 @@ def claim_or_resume(record: Path, settings: Mapping[str, Any]) -> None:
     earlier, now = read_json(record), json.loads(json.dumps(settings))
     if not isinstance(earlier, dict):
         raise ValueError(f"{record} must hold a JSON object")
-    if changed := sorted(key for key in earlier.keys() | now.keys() if earlier.get(key) != now.get(key)):
-        key = changed[0]
+    if difference := next(_differences(earlier, now), None):
         raise FileExistsError(
-            f"{record.parent} holds other work, whose {key} is {earlier.get(key)!r} and not {now.get(key)!r}: "
+            f"{record.parent} holds other work, whose {difference}: "
             "repeat its settings to resume it, or choose another --out"
         )
+
+
+def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for key in sorted(earlier.keys() | now.keys()):
+        old, new = earlier.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from (f"{key}.{inner}" for inner in _differences(old, new))
+        elif old != new:
+            yield f"{key} is {old!r} and not {new!r}"

@@ -89,6 +89,7 @@ def test_seeds_and_splits_share_no_house(tmp_path, whole):
     [
         (("--seed", 1), "whose seed is 0 and not 1"),
         (("--questions", 3), "whose questions is 16 and not 3"),
+        (("--image-size", 32), "whose embodiment.image_height is 16 and not 32"),
         (("--episodes", 5), "already reaches episode 50"),
         (("--episodes", 0), "from 1 to 1,000,000"),
         (("--detours", "nan"), "from 0 to 0.25"),

@@ -12,6 +12,7 @@ from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.reader import InstructionReader
 from lasar.evaluation.rollouts import QUESTIONS, require_same_body, retrace, roll_out
 from lasar.mindcraft import Episode, Task, Walk
+from lasar.mindcraft.queries import TEMPLATES
 from lasar.mindcraft.tasks import MAX_STEPS
 from lasar.model import ModelConfig, Stream
 from lasar.worlds import Simulator
@@ -41,6 +42,11 @@ class BlindPriors:
 
     def __len__(self) -> int:
         return self._episodes
+
+    @property
+    def knows_answers(self) -> bool:
+        """Whether training had questions of the kinds that rollouts ask. If not, every guess would be wrong."""
+        return any(self._by_template.get(template) for template in TEMPLATES)
 
     def add(self, episode: "Episode | Record") -> None:
         """Counts an episode's actions and answers, and keeps nothing else of it."""
@@ -118,7 +124,7 @@ def tabulate(contenders: Mapping[str, Iterable[Rollout]], priors: BlindPriors | 
     others = {
         name: score(theirs, navigation=name != SAME_QUESTIONS) for name, theirs in contenders.items() if name != AGENT
     }
-    if priors and any(rollout.answers for rollout in rollouts):
+    if priors and priors.knows_answers and any(rollout.answers for rollout in rollouts):
         others["common_answer"] = _score_guesses(lambda asked, _: priors.common_answer(asked), rollouts)
         others["instruction_only"] = _score_guesses(priors.instruction_answer, rollouts)
     baselines = {name: others[name] for name in BASELINES if name in others}

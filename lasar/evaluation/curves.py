@@ -17,7 +17,9 @@ class _Summary:
 
 def read_curves(checkpoint: Path) -> dict[str, list[tuple[float, float]]]:
     """What `lasar demo` or `lasar train` logged beside it. There is nothing once a checkpoint has left its run."""
-    run = checkpoint.resolve().parent
+    run = (checkpoint := checkpoint.resolve()).parent
+    if checkpoint.name != "checkpoint":  # another model in the run's folder, such as the demo's blind one
+        return {}
     if (summary := run / "training.json").is_file():
         return from_json(_Summary, summary.read_bytes(), summary).curves
     if not ((run / "run.json").is_file() and (run / "logs").is_dir()):

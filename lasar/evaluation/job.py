@@ -100,6 +100,11 @@ class Evaluation:
         settings, threads = self._settings(), torch.get_num_threads()
         with holding(self.out / SETTINGS):
             claim_or_resume(self.out / SETTINGS, settings)
+            if self.journal.count(AGENT) > sum(self.journal.has(AGENT, task_id) for task_id in self.task_ids):
+                raise FileExistsError(  # or their scores would give way to those of a part
+                    f"{self.out} already has episodes past the first {len(self.task_ids):,}: "
+                    "ask for as many as before, or choose another --out"
+                )
             try:
                 waiting = [[task_id for task_id in group if self._missing(task_id)] for group in self.suite.groups]
                 total = sum(len(self._missing(task_id)) for group in waiting for task_id in group)

@@ -43,6 +43,9 @@ class Journal:
     def has(self, contender: str, task_id: str) -> bool:
         return self._file(contender, task_id).exists()
 
+    def count(self, contender: str) -> int:
+        return sum(1 for _ in (self.folder / contender).glob("[!.]*.json.gz"))
+
     def write(self, contender: str, rollout: Rollout) -> None:
         episode = rollout.episode
         maps = [base64.b64encode(one.astype("<f2").tobytes()).decode() for one in rollout.cognitive_maps]

@@ -14,7 +14,7 @@ from lasar.cli import main
 from lasar.evaluation import BlindPriors, compare, job, roll_out
 from lasar.evaluation.answers import score_files
 from lasar.evaluation.curves import read_curves
-from lasar.mindcraft import Houses, generate_task, vocabulary_texts
+from lasar.mindcraft import Houses, generate_episode, generate_task, vocabulary_texts
 from lasar.mindcraft.recording import record_suite
 from lasar.mindcraft.store import Store
 from lasar.model import Stream, load_model, save_model
@@ -29,9 +29,11 @@ def wanderer(path, **changes):
     """Untrained, but its actions follow what it is shown, and it seldom stops."""
     config = small_config(max_instruction_tokens=128, **changes)
     model = small_model(replace(config, reasoner=replace(config.reasoner, vocabulary=tuple(vocabulary_texts()))))
-    with torch.no_grad():
-        model.action_head.weight *= 10
-        model.action_head.bias.copy_(torch.tensor([-2.0, 0, 0, 0]))
+    episode, stream = generate_episode("train", 0, config.embodiment, questions=0), Stream(model)
+    stream.reset(0, episode.instruction)
+    logits = torch.cat([stream.step(frame[None], [step % 4]) for step, frame in enumerate(episode.frames[:STEPS])])
+    with torch.no_grad():  # or one action would always win
+        model.action_head.bias -= logits.mean(0) + 3 * logits.std(0) * torch.tensor([1, 0, 0, 0])
     save_model(model, path)
     return path
 
@@ -85,6 +87,7 @@ def test_the_report_has_every_part(files, whole, tmp_path):
     assert read_curves(tmp_path / "checkpoint") == {}
     (tmp_path / "training.json").write_text('{"last": {}, "curves": {"qa loss": [[0, 2.5]]}}')
     assert read_curves(tmp_path / "checkpoint") == {"qa loss": [(0, 2.5)]}
+    assert read_curves(tmp_path / "blind") == {}
 
 
 def test_a_killed_job_resumes_in_two_processes_to_the_same_bytes(files, whole, tmp_path):
@@ -118,6 +121,21 @@ def test_houses_need_no_training_data_and_generate_it_once(files, tmp_path, monk
     evaluate(1)
     monkeypatch.setattr(job, "expert_records", None)
     evaluate(2)
+
+
+def test_asking_for_fewer_episodes_leaves_the_scores_alone(files, whole, capsys):
+    before = contents(whole)
+    assert "episodes past the first 2" in refusal(capsys, *command(files, whole, "--episodes", 2, "--replay", "test-1"))
+    assert contents(whole) == before
+
+
+def test_training_data_without_questions_gives_no_answering_baseline_to_beat(files, tmp_path):
+    store, _ = record_suite(Houses("train", BODY, 1), tmp_path / "store", questions=0)
+    evaluation = job.Evaluation(
+        files.agent, Houses("val", BODY, 1), tmp_path / "out", training_data=store.path, max_steps=2
+    )
+    metrics = evaluation.metrics(evaluation.run())
+    assert "qa_acc" in metrics["agent"] and metrics["baselines"].keys() == {"random", "forward"}
 
 
 def test_mistakes_are_refused_before_any_work(files, whole, tmp_path, monkeypatch, capsys):

@@ -157,7 +157,7 @@ def _rooms(lines: Lines) -> list[Room]:
     corners = defaultdict(list)
     for vertex in lines["V"]:
         corners[int(vertex[2])].append(vertex[4:7])
-    sides = defaultdict(list)
+    sides: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
     for surface in lines["S"]:
         outline = _vectors(corners[int(surface[1])])[:, ::2]
         sides[int(surface[2])].extend(zip(outline, np.roll(outline, -1, axis=0), strict=True))

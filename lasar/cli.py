@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -18,10 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"lasar {options.command}: interrupted", file=sys.stderr)
         return INTERRUPTED
-    except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
-        if options.traceback:
+    except Exception as error:
+        if options.traceback or (cause := _explain(error)) is None:
             raise
-        print(f"lasar {options.command}: {_explain(error)}", file=sys.stderr)
+        print(f"lasar {options.command}: {cause}", file=sys.stderr)
         return 1
 
 
@@ -37,11 +38,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> str | None:
+    """None for what can only be our own fault, which keeps its traceback."""
     # Python's own import errors carry the module's name. Ours carry none, and already say what to install.
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"{error.name} is not installed: pip install 'lasar-kernels[agent]'"
-    return str(error)
+    if isinstance(error, BrokenExecutor):
+        return "a worker process died, perhaps for lack of memory"
+    if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+        return "the GPU ran out of memory: try a smaller batch, fewer workers or quantization"
+    return str(error) if isinstance(error, OSError | ValueError | FloatingPointError | ModuleNotFoundError) else None
 
 
 if __name__ == "__main__":

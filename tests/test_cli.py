@@ -1,8 +1,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 import lasar_kernels
 from lasar import doctor
@@ -62,3 +65,15 @@ def test_doctor_fails_on_a_wrong_kernel(fault, monkeypatch, capsys):
     assert main(["doctor"]) == 1
     failed = {line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1] if "FAILED" in line}
     assert failed == {"atlas_attention"}
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"), [(torch.OutOfMemoryError, "out of memory"), (TerminatedWorkerError, "worker process died")]
+)
+def test_a_lack_of_memory_gives_one_line_and_a_bug_keeps_its_traceback(error, cause, monkeypatch, capsys):
+    monkeypatch.setattr("lasar.commands.demo.run", Mock(side_effect=[error("many\nlines"), RuntimeError("a bug")]))
+    assert main(["demo"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    with pytest.raises(RuntimeError, match="a bug"):
+        main(["demo"])

@@ -31,6 +31,8 @@ from lasar.training.recipe import (
 )
 
 SEEDS = 3
+MAX_WORKERS = 4  # each holds its own episodes: 2 GB at the demo's budget
+CAVEAT = "Generated houses are not Matterport3D, so these figures are not comparable with the paper's."
 NAMES = {
     "full": "Full",
     "il": "IL",
@@ -82,7 +84,7 @@ def run_ablation(out: Path, *, device: str | None = None, seed: int = 0, budget:
     with one_thread() as cores:
         with ignoring_ctrl_c():
             jobs = [delayed(_run)(folder, *run, budget, where) for run, folder in due.items()]
-            finished = Parallel(min(cores, len(runs)), return_as="generator_unordered", pre_dispatch="n_jobs")(jobs)
+            finished = Parallel(min(cores, MAX_WORKERS), return_as="generator_unordered", pre_dispatch="n_jobs")(jobs)
         for folder in finished:
             scores = read_json(folder / "metrics.json")
             shown = (f"{COLUMNS[key]} {scores[key]:.1%}" for key in ("sr", "qa_acc") if key in scores)
@@ -107,7 +109,7 @@ def tabulate(rows: Mapping[str, Sequence[Scores]]) -> str:
 
     lines = [["", *COLUMNS.values()], ["---"] * (1 + len(COLUMNS))]
     lines += [[NAMES[row], *(cell(key, runs) for key in COLUMNS)] for row, runs in rows.items()]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{CAVEAT}\n"
 
 
 def _run(folder: Path, row: str, seed: int, budget: Budget, device: torch.device) -> Path:

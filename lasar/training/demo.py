@@ -37,12 +37,13 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
     """Leave checkpoints, `metrics.json` and `report.html` in `out`, a new or empty folder, and return the metrics."""
     check_seed(seed)
     started, budget, where = time.perf_counter(), budget or Budget(), choose_device(device)
+    blind_budget = min(budget, Budget(), key=lambda size: sum(size.rounds))
     claim(out := out or _next_folder())
     disable_progress_bar()
 
     with one_thread() as cores, closing(Display()) as display:
         display.console.print(f"LASAR demo, seed {seed}, on {describe(where)}\n", style="bold")
-        with _blind_agent(budget, seed, where, meanwhile=cores > 1) as wait_for_blind:
+        with _blind_agent(blind_budget, seed, where, meanwhile=cores > 1) as wait_for_blind:
             groundwork = Groundwork(budget, seed, where, display)
             trainer = groundwork.train(demo_config(), display)
             save_model(trainer.model, out / "checkpoint")
@@ -51,7 +52,9 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
             saved = stream_for(load_model(out / "checkpoint", device=where), len(tasks))
             driven = roll_out(saved, tasks, without_recall=True)
             rollouts = list(display.track("Driving and answering in new houses", driven, len(tasks)))
-            with display.waiting("Finishing an agent that trains without images"):
+            with display.waiting(
+                f"Finishing an agent that trains without images, for {sum(blind_budget.rounds):,} steps"
+            ):
                 save_model(blind := wait_for_blind(), out / "blind")
         with display.waiting("Testing the blind baselines and the expert"):
             metrics = compare(rollouts, tasks, groundwork.priors, blind=stream_for(blind, len(tasks)))
@@ -62,6 +65,7 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
             "Seed": seed,
             "Parameters": f"{sum(parameter.numel() for parameter in trainer.model.parameters()):,}",
             "Training": f"{sum(budget.rounds):,} steps of {budget.batch_size} episodes",
+            "Training without images": f"{sum(blind_budget.rounds):,} steps",
             "Time": f"{time.perf_counter() - started:.0f} s",
         }
         usage = trainer.atlas_usage.tolist()
@@ -77,7 +81,6 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
 @contextmanager
 def _blind_agent(budget: Budget, seed: int, device: torch.device, meanwhile: bool) -> Iterator[Callable[[], Lasar]]:
     """A way to get the agent that sees no images. It trains in another process, or else when it is asked for."""
-    budget = min(budget, Budget(), key=lambda size: sum(size.rounds))
     with ignoring_ctrl_c():
         job = Parallel(2 if meanwhile else 1, return_as="generator")([delayed(_train_blind)(budget, seed, device)])
 

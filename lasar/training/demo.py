@@ -52,9 +52,7 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
             saved = stream_for(load_model(out / "checkpoint", device=where), len(tasks))
             driven = roll_out(saved, tasks, without_recall=True)
             rollouts = list(display.track("Driving and answering in new houses", driven, len(tasks)))
-            with display.waiting(
-                f"Finishing an agent that trains without images, for {sum(blind_budget.rounds):,} steps"
-            ):
+            with display.waiting(f"Finishing the agent without images ({sum(blind_budget.rounds):,} steps)"):
                 save_model(blind := wait_for_blind(), out / "blind")
         with display.waiting("Testing the blind baselines and the expert"):
             metrics = compare(rollouts, tasks, groundwork.priors, blind=stream_for(blind, len(tasks)))

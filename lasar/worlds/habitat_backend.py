@@ -1,5 +1,6 @@
 """All that calls habitat-sim: a navmesh, which needs no GL, and a camera."""
 
+import atexit
 import json
 import math
 import os
@@ -25,6 +26,8 @@ PUBLISHED_BODY = 1.5, 0.1  # the height and radius that Matterport3D's navmeshes
 SAME_SPOT, HALVINGS = 1e-5, 10  # float32's rounding, in metres; and how often to halve a step, to find a wall to 0.3 mm
 # Scans are drawn unlit, yet habitat-sim bakes a map of light for each, which takes a CPU seconds. This gives it none.
 NO_LIGHT_MAP = {"configs": [{"original_file": "pbr_config", "attributes": {"ibl_envmap_filename": "none"}}]}
+
+_SCENES: dict[weakref.ref["Camera"], Any] = {}  # each camera's simulator, until it is closed
 
 
 def require_habitat() -> None:
@@ -93,14 +96,15 @@ class NavMesh:
 
 
 class Camera:
-    """Draws one scene, which stays in memory for as long as the camera does."""
+    """Draws one scene, which stays in memory until the camera is gone and another is made."""
 
     def __init__(self, scene: Path, body: Embodiment, *, labels: bool, gpu: int) -> None:
         kinds = ("COLOR", "DEPTH", "SEMANTIC") if labels else ("COLOR",)
         self._height, self._context = body.camera_height, _context(gpu)
-        self._simulator = _load(scene, [_sensor(kind, body) for kind in kinds], gpu)
-        # Its objects refer to each other, so a scene would else stay on the GPU until Python's next full collection.
-        weakref.finalize(self, self._simulator.close)
+        # Not by a finalizer: the collector runs in any thread, and a scene closed away from its GL context aborts.
+        for gone in [camera for camera in _SCENES if camera() is None]:
+            _SCENES.pop(gone).close()
+        self._simulator = _SCENES[weakref.ref(self)] = _load(scene, [_sensor(kind, body) for kind in kinds], gpu)
 
     def draw(self, pose: Pose) -> dict[str, np.ndarray]:
         """COLOR, as RGBA, and with labels DEPTH and SEMANTIC. The next call may write over them."""
@@ -112,6 +116,13 @@ class Camera:
         yaw, pitch = (Rad(pose.yaw), Vector3.y_axis()), (Rad(pose.pitch), Vector3.x_axis())
         eye.rotation = Quaternion.rotation(*yaw) * Quaternion.rotation(*pitch)
         return self._simulator.get_sensor_observations()
+
+
+@atexit.register
+def _close_scenes() -> None:
+    """While their GL context still exists."""
+    while _SCENES:
+        _SCENES.popitem()[1].close()
 
 
 @cache

@@ -1,8 +1,10 @@
 """habitat-sim with what scans have and exported houses lack: stairs, textures, navmesh files and damaged downloads."""
 
+import gc
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -47,6 +49,18 @@ def test_the_expert_takes_the_stairs_both_ways(two_storeys, benchmark_name):
 def test_a_texture_is_drawn_unlit(two_storeys):
     view = HabitatSimulator(two_storeys, small("r2r"), labels=False).render(Pose((4.0, 0.0, -1.0), 0.0, -math.pi / 2))
     assert tuple(view.rgb[24, 32]) == pytest.approx(PAINT, abs=2)
+
+
+def test_a_scene_that_another_thread_collects_is_closed_by_the_one_that_draws(two_storeys):
+    pose = Pose(DOWNSTAIRS, 0.0)
+    first, second = (HabitatSimulator(two_storeys, small("r2r"), labels=False) for _ in range(2))
+    expected, loaded = first.render(pose).rgb, first._camera._simulator
+    first.cycle = first  # as a traceback makes one
+    del first
+    with ThreadPoolExecutor(1) as thread:  # as a progress bar has one
+        thread.submit(gc.collect).result()
+    assert np.array_equal(second.render(pose).rgb, expected)
+    assert loaded.renderer is None
 
 
 def test_triton_can_be_imported_after_a_frame_is_drawn(two_storeys):

@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` with no pickles, no remote code, and no missing weight quietly replaced by a random one."""
+    # A config.json may name a repository of kernels for either of these, which Transformers would download and import.
+    options = {"attn_implementation": None, "experts_implementation": None} | options
     model, report = model_class.from_pretrained(
         name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
     )

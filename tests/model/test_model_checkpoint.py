@@ -1,6 +1,8 @@
 import json
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -110,6 +112,16 @@ def test_an_edited_checkpoint_is_refused_by_name(saved, old, new, message):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         load_model(saved)
+
+
+@pytest.mark.parametrize("part", ["semantic", "reasoner"])
+def test_a_checkpoint_cannot_ask_for_kernels_from_the_hub(tmp_path, monkeypatch, part):
+    copy = shutil.copytree(Path(__file__).with_name("checkpoint-format-1"), tmp_path / "copy")
+    file = copy / part / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "example/kernel"}))
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", download := Mock())
+    load_model(copy)
+    download.assert_not_called()
 
 
 @pytest.mark.parametrize("name", ["lasar.safetensors", "reasoner/model.safetensors", "reasoner/tokenizer.json"])

@@ -64,9 +64,15 @@ class FeatureCache:
         chunks = map(self.model.encode, frames.split(FRAMES_AT_ONCE))
         features = Features(*(torch.cat(part).cpu() for part in zip(*chunks, strict=True)))
         if self.writes:
-            self._file(number).parent.mkdir(parents=True, exist_ok=True)
-            with atomically(self._file(number)) as partial:
-                partial.write_bytes(save(features._asdict()))
+            try:
+                self._file(number).parent.mkdir(parents=True, exist_ok=True)
+                with atomically(self._file(number)) as partial:
+                    partial.write_bytes(save(features._asdict()))
+            except OSError as error:  # A quota does not show in the free space, and would stop each snapshot too.
+                raise OSError(
+                    f"cannot cache features in {self.folder}: {error.strerror}. "
+                    "Free some space, and resume with cache_features=false or another cache_folder"
+                ) from error
         return features
 
     def _file(self, number: int) -> Path:

@@ -25,7 +25,7 @@ from lasar.training.run_log import RunLog
 from lasar.training.samples import Sample
 from lasar.training.settings import PRESETS, TrainConfig
 from lasar.training.snapshots import fill, load_snapshot, save_snapshot
-from lasar.training.start import build_model, checkpoint_digest, model_config, teach_tiny
+from lasar.training.start import build_model, checkpoint_digest, model_config, teach_tiny, tiny_text
 
 # These may differ when a run resumes, the first two as long as an update keeps its number of episodes.
 ADJUSTABLE = ["batch_size", "accumulation", "fsdp", "gradient_checkpointing", "cache_features", "cache_folder"]
@@ -77,6 +77,7 @@ class _Run:
         config, folder, processes = self.config, self.folder, self.processes
         snapshot = processes.first(folder.tidy)
         if config.start == "tiny" and not processes.first(folder.start.exists):
+            processes.first(lambda: self.corpus.check(tiny_text(self.shape)))  # before minutes of teaching
             processes.first(folder.begin)
             processes.say("Teaching the encoders of tiny in generated houses")
             processes.first(lambda: teach_tiny(config, self.shape, processes.device, folder.start))

@@ -11,6 +11,7 @@ from lasar.mindcraft import vocabulary_texts
 from lasar.model import PAPER, SLIM, Lasar, ModelConfig, load_config, save_model, tiny
 from lasar.model.checkpoint import WEIGHTS, adapt_model
 from lasar.model.config import parse
+from lasar.model.text import Text, word_tokenizer
 from lasar.training.corpus import Corpus
 from lasar.training.head_start import give_head_start
 from lasar.training.recipe import Budget, Journal, teach
@@ -42,7 +43,7 @@ def model_config(config: TrainConfig, corpus: Corpus) -> ModelConfig:
                 values[part]["name"] = None
     shape = parse(ModelConfig, merged(values, config.model), "config.model")
     for name, value in vars(shape.loss).items():
-        if (name.endswith("_weight") and value < 0) or (name == "temperature" and value <= 0):
+        if min(value if isinstance(value, tuple) else [value]) < 0 or (name == "temperature" and value == 0):
             raise ValueError(f"model.loss.{name} cannot be {value}")
     return shape
 
@@ -61,6 +62,11 @@ def build_model(config: TrainConfig, shape: ModelConfig, device: torch.device, c
     saved = load_config(checkpoint)
     reasoner = replace(saved.reasoner, lora_rank=shape.reasoner.lora_rank)
     return adapt_model(checkpoint, replace(shape, reasoner=reasoner), device=device, quantization=quantization)
+
+
+def tiny_text(shape: ModelConfig) -> Text:
+    """How `tiny` will read text, with no model built."""
+    return Text(word_tokenizer(shape.reasoner.vocabulary), shape)
 
 
 def teach_tiny(config: TrainConfig, shape: ModelConfig, device: torch.device, out: Path) -> None:

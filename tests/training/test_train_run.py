@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import shutil
@@ -150,6 +151,7 @@ def test_other_work_is_never_written_over(store, tmp_path, monkeypatch):
     ("options", "override", "message"),
     [
         ({"instruction": "go " * 13}, "seed=0", "episode 0 of .* has 13 tokens"),
+        ({"instruction": "go " * 600}, "start=tiny batch_size=2", "episode 0 of .* has 600 tokens"),
         ({"split": "val_unseen"}, "seed=0", "allow_held_out"),
         ({}, "batch_size=3", "takes 3 episodes, and there are only 2"),
         ({}, "fsdp=true", "several processes"),
@@ -158,7 +160,7 @@ def test_other_work_is_never_written_over(store, tmp_path, monkeypatch):
 )
 def test_a_run_that_cannot_work_is_refused_before_it_claims_its_folder(tmp_path, options, override, message):
     with pytest.raises(ValueError, match=message):
-        train([write_store(tmp_path / "store", 2, **options)], tmp_path / "run", settings(override))
+        train([write_store(tmp_path / "store", 2, **options)], tmp_path / "run", settings(*override.split()))
     assert not (tmp_path / "run" / "run.json").exists()
 
 
@@ -201,6 +203,16 @@ def test_a_full_disk_is_an_error_that_loses_nothing(store, uninterrupted, tmp_pa
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in tmp_path.glob("snapshots/*")] == ["000002"]
     assert_same(train([store], tmp_path, settings()), uninterrupted)
+
+
+def test_a_cache_that_meets_a_quota_is_named_and_the_run_resumes_without(store, uninterrupted, tmp_path, monkeypatch):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OSError, match=r"features: Quota exceeded.*cache_features=false"),
+    ):
+        patch.setattr("pathlib.Path.write_bytes", Mock(side_effect=OSError(errno.EDQUOT, "Quota exceeded")))
+        train([store], tmp_path, settings())
+    assert_same(train([store], tmp_path, settings("cache_features=false")), uninterrupted)
 
 
 def test_a_loss_that_is_not_finite_changes_no_weight_and_a_diverged_run_leaves_its_work(store, tmp_path, monkeypatch):

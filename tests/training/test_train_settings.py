@@ -60,6 +60,8 @@ def test_values_may_be_spelled_as_in_toml_or_python():
         ("learning_rate=0", "learning_rate must be above 0"),
         ("learning_rate=1e4", "learning_rate must be at most 1"),
         ("model.loss.qa_weight=-1", "model.loss.qa_weight cannot be -1"),
+        ("model.loss.queue_size=-1", "model.loss.queue_size cannot be -1"),
+        ("model.loss.negatives=[8,-1,8]", "model.loss.negatives cannot be"),
         ("seed=-1", "seed must be 0 or more"),
         ("draws.video_share=4", "video_share must be from 0 to 1"),
         ("quantization=4bit", "must be one of .*'nf4'"),

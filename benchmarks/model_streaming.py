@@ -28,14 +28,15 @@ SMALL_PRETRAINED = replace(
 )
 
 
+def causal(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The baselines' attention: PyTorch's own, with no mask."""
+    heads_first = (part.transpose(1, 2) for part in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
 @torch.no_grad()
 def reencoding_step(model: Lasar, frames: Tensor) -> Tensor:
     """Other navigators' decision: sampled frames through the encoders, then all of them through the reasoner."""
-
-    def causal(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        parts = (part.transpose(1, 2) for part in (query, key, value))
-        return F.scaled_dot_product_attention(*parts, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
-
     words = model.reasoner.embed(model.text.instruction(INSTRUCTION), model.device)
     tokens = torch.cat([words, model.projector(model.fusion(model.encode(frames))).detail.flatten(0, 1)])
     positions = torch.arange(len(tokens), device=model.device)

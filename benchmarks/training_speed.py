@@ -17,12 +17,11 @@ import transformers
 from torch import Tensor
 
 from benchmarks.model_presets import INSTRUCTION
+from benchmarks.model_streaming import SAMPLED_FRAMES, SMALL_PRETRAINED, causal
 from benchmarks.roofline import describe
 from lasar.devices import choose_device
-from lasar.model import SLIM, EncoderConfig, Episode, Features, Lasar, ReasonerConfig
+from lasar.model import Episode, Features, Lasar
 from lasar.training.loop import Trainer
-
-SAMPLED_FRAMES = 8
 
 
 def sampled_frames(step: int) -> Tensor:
@@ -39,15 +38,10 @@ def baseline_pass(model: Lasar, episode: Episode, steps: Sequence[int], past_vie
         current = views.detail.unflatten(0, (len(steps), -1))[:, -1]
         words = model.reasoner.embed(model.text.instruction(episode.instruction), model.device)
         tokens = torch.cat([words.expand(len(steps), -1, -1), past, current], dim=1)
-        hidden = model.reasoner(tokens, torch.arange(tokens.shape[1], device=model.device)[None], _causal)
+        hidden = model.reasoner(tokens, torch.arange(tokens.shape[1], device=model.device)[None], causal)
         targets = episode.targets[list(steps)].to(model.device)
         loss = F.cross_entropy(model.action_head(hidden[:, -1].float()), targets, reduction="sum")
     loss.backward()
-
-
-def _causal(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    heads_first = (part.transpose(1, 2) for part in (query, key, value))
-    return F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 def random_episode(model: Lasar, length: int) -> Episode:
@@ -89,20 +83,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     grid, half = (options.grid,) * 2, ((options.grid + 1) // 2,) * 2
-    config = replace(
-        SLIM,
-        geometric=EncoderConfig("facebook/dinov2-small"),
-        reasoner=ReasonerConfig("HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=16),
-        feature_grid=grid,
-        detail_grid=grid,
-        recall_grid=half,
-    )
+    reasoner = replace(SMALL_PRETRAINED.reasoner, lora_rank=16)
+    config = replace(SMALL_PRETRAINED, reasoner=reasoner, feature_grid=grid, detail_grid=grid, recall_grid=half)
     device = choose_device(options.device)
     model = Lasar(config, device=device)
-    episode, trainer = (
-        random_episode(model, options.steps),
-        Trainer(model, steps=9, learning_rate=1e-4, optimizer="adamw"),
-    )
+    episode = random_episode(model, options.steps)
+    trainer = Trainer(model, steps=9, learning_rate=1e-4, optimizer="adamw")
     trainer.step([random_episode(model, 1)])  # warms up
     baselines = {view: by_steps(model, episode, options.batch_sizes, view) for view in options.past}
     model.reasoner.enable_gradient_checkpointing()  # as `lasar train` does

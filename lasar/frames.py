@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageOps
 
-_CHANNELS = {1: [0, 0, 0], 3: slice(None), 4: slice(3)}  # grey, RGB and RGBA
+_CHANNELS: dict[int, list[int] | slice] = {1: [0, 0, 0], 3: slice(None), 4: slice(3)}  # grey, RGB and RGBA
 _ROUNDING = 0.5 / 255
 
 

@@ -53,7 +53,7 @@ def ending(rollout: Rollout) -> str:
 
 def render_again(rollout: Rollout, simulator: Simulator) -> Rollout:
     """Gives a rollout that was kept without frames its scene back, and small frames."""
-    frames = np.stack([shrink(simulator.render(pose).rgb) for pose in rollout.episode.poses[:-1]])
+    frames = np.stack([np.asarray(shrink(simulator.render(pose).rgb)) for pose in rollout.episode.poses[:-1]])
     return replace(rollout, episode=replace(rollout.episode, scene=simulator.scene, frames=frames))
 
 

@@ -47,6 +47,7 @@ class Walk:
     """
 
     advice: Action
+    _view: View | None
 
     def __init__(
         self,
@@ -106,7 +107,7 @@ class Walk:
 
     def _look(self) -> None:
         pose = self.poses[-1]
-        self._view: View | None = None
+        self._view = None
         if self._due.total():
             self._examiner.observe(pose, self.view)
         if self._keep_frames:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import current_process, get_context
 from multiprocessing.connection import Connection, wait
 from threading import current_thread, main_thread
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import joblib
 from rich.console import Console
@@ -57,14 +57,14 @@ def run_lots(
             pipe.send(work)
             pipe.send(lots.pop(0))
         while running:
-            for pipe in wait(list(running)):
-                kind, value = pipe.recv()  # type: ignore[union-attr]
+            for pipe in cast(list[Connection], wait(list(running))):
+                kind, value = pipe.recv()
                 if kind == "result":
                     yield value
                 elif kind == "error":
                     raise value
                 elif lots:
-                    pipe.send(lots.pop(0))  # type: ignore[union-attr]
+                    pipe.send(lots.pop(0))
                 else:
                     running.pop(pipe).terminate()
     except (EOFError, ConnectionError):

@@ -1,7 +1,7 @@
 """The two frozen encoders: RGB frames in, a grid of features out, each frame on its own."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -155,13 +155,14 @@ def _published_preprocessing(name: str) -> Preprocessing:
             size = {"shortest_edge": size}
         height, width = (size.get(side) or size["shortest_edge"] for side in ("height", "width"))
         normalises = published.get("do_normalize", True)
-        mean, std = (published["image_mean"], published["image_std"]) if normalises else ([0.0] * 3, [1.0] * 3)
+        levels = (published["image_mean"], published["image_std"]) if normalises else ([0.0] * 3, [1.0] * 3)
     except KeyError as error:
         raise ValueError(f"the image processor of {name} has no {error}: set the encoder's preprocessing") from None
     white = 255 * (published.get("rescale_factor", 1 / 255) if published.get("do_rescale", True) else 1)
+    mean, std = cast(Any, [tuple(level / white for level in channels) for channels in levels])
     return Preprocessing(
         size=(height, width),
-        mean=tuple(level / white for level in mean),
-        std=tuple(level / white for level in std),
+        mean=mean,
+        std=std,
         resample="bilinear" if published.get("resample") == Resampling.BILINEAR else "bicubic",
     )

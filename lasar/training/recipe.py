@@ -73,11 +73,11 @@ class Journal:
         write_json(run / "training.json", {"last": self.latest(), "curves": self.curves()})
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
-        curves = {}
+        curves: dict[str, list[tuple[float, float]]] = {}
         for name, values in self.history.items():
             span = -(-len(values) // CURVE_POINTS)
-            means = [(step, fmean(values[step : step + span])) for step in range(0, len(values), span)]
-            curves[name.replace("_", " ")] = means
+            starts = range(0, len(values), span)
+            curves[name.replace("_", " ")] = [(step, fmean(values[step : step + span])) for step in starts]
         return curves
 
 

@@ -32,7 +32,7 @@ def export_house(house: House, path: Path) -> None:
     triangles = 4 * np.arange(len(quads))[:, None, None] + np.array([(0, 1, 2), (0, 2, 3)])
     vertices, paint = _z_up(quads.reshape(-1, 3)), colours.astype(np.uint8).repeat(4, axis=0)
     mesh = Trimesh(vertices, triangles.reshape(-1, 3), vertex_colors=paint, process=False)
-    files = {path: mesh.export(file_type="glb", tree_postprocessor=_add_material)}
+    files: dict[Path, Any] = {path: mesh.export(file_type="glb", tree_postprocessor=_add_material)}
     files[path.with_suffix(".house")] = _describe(house.scene).encode()
     owners, regions = house.surfaces[boxes, 4:].T
     ids = 1 + np.where(owners >= 0, owners, len(house.scene.objects) + regions)

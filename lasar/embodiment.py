@@ -1,7 +1,7 @@
 """The agent's body: what it can do and what it sees, in VLN-CE's conventions."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from enum import IntEnum
 from numbers import Integral, Real
 
@@ -50,3 +50,12 @@ class Embodiment:
     @property
     def actions(self) -> tuple[Action, ...]:
         return tuple(action for action in Action if self.can_look or action < Action.LOOK_UP)
+
+    def with_frames_of(self, other: "Embodiment") -> "Embodiment":
+        """This body, with frames of the other's size."""
+        return replace(self, image_height=other.image_height, image_width=other.image_width)
+
+    def differences(self, other: "Embodiment") -> str:
+        """In words, for an error. Empty if there are none."""
+        ours, theirs = asdict(self), asdict(other)
+        return "; ".join(f"its {key} is {ours[key]}, not {theirs[key]}" for key in ours if ours[key] != theirs[key])

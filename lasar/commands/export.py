@@ -64,8 +64,7 @@ def _episodes(model: "Lasar", store: "Store") -> Iterator["Episode"]:
     for index in random.sample(range(len(store)), min(CALIBRATION_EPISODES, len(store))):
         record, frames = store.record(index), torch.from_numpy(store.frames(index))
         features = Features(*map(torch.cat, zip(*map(model.encode, frames.split(FRAMES_AT_ONCE)), strict=True)))
-        actions, advice = torch.tensor(record.actions), torch.tensor(record.advice)
-        yield Sample(features, actions, advice, record.instruction, record.queries).draw(random)
+        yield Sample.exact(record, features).draw(random)
 
 
 def _megabytes(folder: Path) -> str:

@@ -86,10 +86,9 @@ class Evaluation:
         if self.blind:
             require_blind(load_config(self.blind), body)
         if self._store:
-            if self._store.split.startswith(("val", "test")):
+            if self._store.is_held_out:
                 raise ValueError(f"{self.training_data} holds the {self._store.split} split, and not training data")
-            at_our_size = replace(self._store.embodiment, image_height=body.image_height, image_width=body.image_width)
-            require_same_body(body, at_our_size, f"that of {self.training_data}")
+            require_same_body(body, self._store.embodiment.with_frames_of(body), f"that of {self.training_data}")
 
     @cached_property
     def task_ids(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Closed-loop rollouts, with questions asked along the agent's own path."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -80,9 +80,8 @@ def retrace(blind: Stream, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
 
 
 def require_same_body(agent: Embodiment, other: Embodiment, whose: str) -> None:
-    ours, theirs = asdict(agent), asdict(other)
-    if differences := [f"{name} is {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]]:
-        raise ValueError(f"The agent's embodiment is not {whose}: its {'; its '.join(differences)}.")
+    if differences := agent.differences(other):
+        raise ValueError(f"The agent's embodiment is not {whose}: {differences}.")
 
 
 def _play(batch: OneAgent | StreamBatch, waiting: Iterator[Callable[[int], Script]]) -> Iterator[Rollout]:

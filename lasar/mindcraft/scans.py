@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from lasar.embodiment import Embodiment
 from lasar.mindcraft.tasks import Task
 from lasar.mindcraft.vlnce import (
     BODIES,
-    benchmark_of,
     ground_truth_beside,
     in_languages,
     read_expert_paths,
@@ -62,11 +60,8 @@ class Scans:
         self.routes = dict(itertools.islice(in_languages(read_routes(episodes), languages).items(), limit))
         self.benchmark, self.split = next(iter(self.routes.values())).benchmark, split_name(episodes)
         self.embodiment = embodiment or BODIES[self.benchmark]
-        if benchmark_of(self.embodiment) != self.benchmark:
-            ours, theirs = asdict(self.embodiment), asdict(BODIES[self.benchmark])
-            wrong = (key for key in ours if ours[key] != theirs[key] and not key.startswith("image_"))
-            differences = "; its ".join(f"{key} is {ours[key]}, not {theirs[key]}" for key in wrong)
-            raise ValueError(f"{episodes} is for the {self.benchmark} body, and this is another: its {differences}")
+        if differences := self.embodiment.differences(BODIES[self.benchmark].with_frames_of(self.embodiment)):
+            raise ValueError(f"{episodes} is for the {self.benchmark} body, and this is another: {differences}")
         self.has_goals = all(route.goal for route in self.routes.values())
         self._references = self._read_references(ground_truth or ground_truth_beside(episodes))
         self._scenes, self._labels, self._gpu = scenes, questions and self.has_goals, render_gpu

@@ -106,6 +106,10 @@ class Store:
         """Equal for stores that hold the same episodes, wherever they lie."""
         return hashlib.sha256(to_json(list[Entry], self.entries)).hexdigest()
 
+    @property
+    def is_held_out(self) -> bool:
+        return self.split.startswith(("val", "test"))
+
     def record(self, index: int) -> Record:
         """An episode's text and actions. No frame is read."""
         with self._open(index) as archive:

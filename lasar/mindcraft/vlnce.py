@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -134,8 +134,7 @@ def ground_truth_beside(episodes: Path) -> Path:
 
 def benchmark_of(embodiment: Embodiment) -> str | None:
     """The benchmark whose body this is. Frames may have any size, as a model scales them anyway."""
-    size = {"image_height": embodiment.image_height, "image_width": embodiment.image_width}
-    return next((name for name, body in BODIES.items() if replace(body, **size) == embodiment), None)  # type: ignore[arg-type]
+    return next((name for name, body in BODIES.items() if body.with_frames_of(embodiment) == embodiment), None)
 
 
 def _read(path: Path, what: str) -> object:

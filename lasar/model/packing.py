@@ -48,11 +48,8 @@ class Packing:
         instructions = [text.instruction(episode.instruction) for episode in episodes]
         self.prompts = [text.question(question.text, question.options) for question in self.questions]
         self.answers = [text.answer(question.answer) for question in self.questions]
-        texts = [
-            *instructions,
-            *self.prompts,
-            *(answer[:-1] for answer in self.answers),
-        ]  # nothing follows the end token
+        # Nothing follows an answer's end token.
+        texts = [*instructions, *self.prompts, *(answer[:-1] for answer in self.answers)]
         self.words = list(chain(*texts))
         self.text_lengths = [len(ids) for ids in texts]
 

@@ -1,7 +1,5 @@
 """`lasar demo --ablation`: the paper's rows, each trained and tested as the demo's agent is, with several seeds."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -19,6 +17,7 @@ from lasar.evaluation.rollouts import QUESTIONS
 from lasar.folders import atomically, claim_or_resume, read_json, write_json
 from lasar.mindcraft.workers import ignoring_ctrl_c
 from lasar.model import ModelConfig, load_model, save_model
+from lasar.training.feature_cache import digest
 from lasar.training.recipe import (
     Budget,
     Groundwork,
@@ -76,7 +75,7 @@ def run_ablation(out: Path, *, device: str | None = None, seed: int = 0, budget:
     for each in seeds:
         check_seed(each)
     configs = {row: asdict(row_config(row)) for row in NAMES}
-    claim_or_resume(out / "ablation.json", {"seeds": list(seeds), **asdict(budget), "rows": _digest(configs)})
+    claim_or_resume(out / "ablation.json", {"seeds": list(seeds), **asdict(budget), "rows": digest(configs)[:12]})
 
     runs = {(row, each): out / f"{row}-{each}" for each in seeds for row in NAMES}
     due = {run: folder for run, folder in runs.items() if not (folder / "metrics.json").exists()}
@@ -132,7 +131,3 @@ def _run(folder: Path, row: str, seed: int, budget: Budget, device: torch.device
 @lru_cache(maxsize=1)  # runs come seed by seed
 def _groundwork(budget: Budget, seed: int, device: torch.device) -> Groundwork:
     return Groundwork(budget, seed, device, Journal())
-
-
-def _digest(configs: object) -> str:
-    return hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()[:12]

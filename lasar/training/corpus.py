@@ -21,7 +21,7 @@ class Corpus:
         for store in self.stores:
             if store.embodiment != self.embodiment:
                 raise ValueError(f"{store.path} is for {store.embodiment}, but {paths[0]} is for {self.embodiment}")
-            if store.split.startswith(("val", "test")) and not allow_held_out:
+            if store.is_held_out and not allow_held_out:
                 raise ValueError(
                     f"{store.path} holds the {store.split} split, whose scores would mean nothing after training on "
                     "it. If that is meant, set allow_held_out=true"

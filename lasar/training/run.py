@@ -176,8 +176,7 @@ class _Run:
 
     def _draw(self, step: int, number: int, record: Record, seen: Features | Tensor) -> Episode:
         features = seen if isinstance(seen, Features) else self.cache.encode(number, seen)
-        actions, advice = torch.tensor(record.actions), torch.tensor(record.advice)
-        sample = Sample(features, actions, advice, record.instruction, record.queries)
+        sample = Sample.exact(record, features)
         return sample.draw(Random(f"draws {self.config.seed} {step} {number}"), self.config.draws)
 
     def _keeps(self, step: int) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lasar import mindcraft
 from lasar.embodiment import Action
+from lasar.mindcraft.store import Record
 from lasar.model import NO_ACTION, Episode, Features, Question
 
 BATCHES_SORTED_TOGETHER = 8
@@ -38,7 +39,7 @@ DEFAULT_DRAWS = Draws()
 class Sample:
     """What training keeps of an episode: the agent's own inputs, and labels. No pose, depth or id is here."""
 
-    features: Features  # float16, on the CPU
+    features: Features
     actions: Tensor
     advice: Tensor
     instruction: str
@@ -46,9 +47,13 @@ class Sample:
 
     @classmethod
     def of(cls, episode: mindcraft.Episode, features: Features) -> "Sample":
-        cached = Features(*(part.to("cpu", torch.float16) for part in features))
+        return cls.exact(episode, Features(*(part.to("cpu", torch.float16) for part in features)))
+
+    @classmethod
+    def exact(cls, episode: mindcraft.Episode | Record, features: Features) -> "Sample":
+        """Keeps the features as they are, where `of` halves them to hold many in memory."""
         actions, advice = torch.tensor(episode.actions), torch.tensor(episode.advice)
-        return cls(cached, actions, advice, episode.task.instruction, episode.queries)
+        return cls(features, actions, advice, episode.instruction, episode.queries)
 
     def draw(self, random: Random, draws: Draws = DEFAULT_DRAWS) -> Episode:
         """A fresh choice of decisions, questions and wordings. Now and then it is a video: frames and nothing else."""

@@ -1,34 +1,54 @@
 """The `lasar` command: it finds the subcommands, and turns a user's mistake into one line."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Any, NoReturn
 
 from lasar import commands
 
-INTERRUPTED = 130  # what a shell reports for SIGINT
+FAILED, MISUSED, SIGNALLED = 1, 2, 128  # a shell reports a signal as 128 plus its number
+
+
+class _Parser(argparse.ArgumentParser):
+    """Subcommands get this class too."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # It has no default, since a subcommand's would undo the option given before the command.
+        self.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help="show an error's source")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISUSED, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     try:
-        return options.run(options)
+        status = options.run(options)
+        sys.stdout.flush()  # here, where a full disk can still be explained
+        return status
+    except BrokenPipeError:  # as after `| head`, which is no mistake
+        return SIGNALLED + signal.SIGPIPE
     except KeyboardInterrupt:
         print(f"lasar {options.command}: interrupted", file=sys.stderr)
-        return INTERRUPTED
+        return SIGNALLED + signal.SIGINT
     except Exception as error:
-        if options.traceback or (cause := _explain(error)) is None:
+        if "traceback" in options or (cause := _explain(error)) is None:
             raise
-        print(f"lasar {options.command}: {cause}", file=sys.stderr)
-        return 1
+        print(f"lasar {options.command}:", *map(str.strip, cause.splitlines()), file=sys.stderr)
+        return FAILED
+    finally:
+        _drop_unwritable_output()
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lasar", description="An embodied agent that runs on fused kernels.")
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lasar", description="An embodied agent that runs on fused kernels.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for _, name, _ in iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{name}")
@@ -47,7 +67,17 @@ def _explain(error: Exception) -> str | None:
         return "a worker process died, perhaps for lack of memory"
     if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
         return "the GPU ran out of memory: try a smaller batch, fewer workers or quantization"
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):  # torch has no class for the latter
+        return "ran out of memory: try a smaller batch, smaller images or fewer workers"
     return str(error) if isinstance(error, OSError | ValueError | FloatingPointError | ModuleNotFoundError) else None
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to write it again as it exits, and complain a second time."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 import lasar_kernels
 from lasar import doctor
 from lasar.cli import main
+from tests.commands import refusal
 
 AGENT_EXTRA = ("numba", "numpy", "PIL", "rich", "safetensors", "scipy", "tokenizers", "transformers")
 
@@ -77,3 +79,49 @@ def test_a_lack_of_memory_gives_one_line_and_a_bug_keeps_its_traceback(error, ca
     assert cause in line
     with pytest.raises(RuntimeError, match="a bug"):
         main(["demo"])
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytes])
+def test_a_lack_of_main_memory_gives_one_line(allocate, monkeypatch, capsys):
+    monkeypatch.setattr("lasar.commands.demo.run", lambda _: allocate(2**58))
+    assert refusal(capsys, "demo").startswith("lasar demo: ran out of memory")
+
+
+def test_a_message_of_several_lines_becomes_one_unless_a_traceback_is_asked_for(monkeypatch, capsys):
+    monkeypatch.setattr("lasar.commands.demo.run", Mock(side_effect=OSError("cannot read a  b:\n  no such file")))
+    assert refusal(capsys, "demo") == "lasar demo: cannot read a  b: no such file"
+    for arguments in (["--traceback", "demo"], ["demo", "--traceback"]):
+        with pytest.raises(OSError, match="no such file"):
+            main(arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "required: COMMAND"),
+        ("trian", "invalid choice: 'trian'"),
+        ("demo --seed one", "--seed"),
+        ("score vlnce", "lasar score vlnce --help"),
+    ],
+)
+def test_a_mistyped_command_gives_one_line(arguments, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("lines", [1, 100_000], ids=["buffered", "written at once"])
+def test_output_to_a_closed_pipe_ends_quietly_and_to_a_full_disk_in_one_line(lines):
+    script = (
+        "import sys; from lasar.cli import main; from lasar.commands import demo; "
+        f"demo.run = lambda _: print('result\\n' * {lines}) or 0; sys.exit(main(['demo']))"
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    outcomes = []
+    for output in (writer, os.open("/dev/full", os.O_WRONLY)):
+        result = subprocess.run([sys.executable, "-c", script], stdout=output, stderr=subprocess.PIPE, text=True)
+        outcomes.append((result.returncode, result.stderr))
+        os.close(output)
+    assert outcomes == [(141, ""), (1, "lasar demo: [Errno 28] No space left on device\n")]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import lasar_kernels as kernels
+from lasar_kernels.nn.linear import project
 
 _AGENT = "pip install 'lasar-kernels[agent]'"
 # By module: what it is for, and how to get it.
@@ -36,6 +37,9 @@ WIDTH = 64
 CHECKS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "episodic_pool": lambda x, table: kernels.episodic_pool(x.view(2, 6, 8, WIDTH), table[:8] / 8)[0],
     "atlas_attention": lambda x, table: kernels.atlas_attention(x, table, table.flip(0), heads=4),
+    "read and lookup": lambda x, table: (
+        (read := kernels.atlas_attention(x, table, table, return_nearest=True))[0] + table[read[1]]
+    ),
     "nearest_code": lambda x, table: table[kernels.nearest_code(x, table)],
     "vq_loss": lambda x, table: (loss := kernels.vq_loss(x, table)).codebook + loss.commitment - loss.entropy,
     "hard_negative_info_nce": lambda x, table: kernels.hard_negative_info_nce(
@@ -43,6 +47,7 @@ CHECKS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     ),
     "grouped_info_nce": lambda x, table: kernels.grouped_info_nce(x, _cycle(table, len(x)), reduction="none"),
     "info_nce": lambda x, table: kernels.info_nce(x[: len(table)], table, reduction="none"),
+    "a step's projections": lambda x, table: project(table[:2].detach(), x[:WIDTH].detach(), table[2].detach()),
 }
 
 
@@ -56,7 +61,12 @@ def examine() -> bool:
 
     failures = 0
     for device in [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
-        print(f"\n{describe(device)}")
+        try:
+            print(f"\n{describe(device)}")
+        except ImportError as error:  # as when a wheel was built against a newer system's libraries
+            print(f"\n{device}: FAILED to load its back end ({error})")
+            failures += 1
+            continue
         if _backend(device) == "reference":
             print("  no kernels to check")
             continue
@@ -64,7 +74,7 @@ def examine() -> bool:
             verdicts = list(_verdicts(check, device))
             failures += sum(not passed for passed, _ in verdicts)
             print(f"  {name:<24}" + "   ".join(text for _, text in verdicts), flush=True)
-    print(f"\n{failures} checks FAILED." if failures else "\nNo check failed.")
+    print(f"\nChecks that FAILED: {failures}." if failures else "\nNo check failed.")
     return not failures
 
 
@@ -114,7 +124,7 @@ def _verdicts(check: Callable[[Tensor, Tensor], Tensor], device: torch.device) -
 def _results(check: Callable[[Tensor, Tensor], Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     output = check(*leaves)
-    gradients = torch.autograd.grad(output.square().sum(), leaves, materialize_grads=True)
+    gradients = torch.autograd.grad(output.square().sum(), leaves, materialize_grads=True) if output.grad_fn else ()
     return [result.detach().cpu().double() for result in (output, *gradients)]
 
 

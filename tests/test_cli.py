@@ -66,7 +66,7 @@ def test_doctor_fails_on_a_wrong_kernel(fault, monkeypatch, capsys):
     monkeypatch.setattr(lasar_kernels, "atlas_attention", faulty)
     assert main(["doctor"]) == 1
     failed = {line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1] if "FAILED" in line}
-    assert failed == {"atlas_attention"}
+    assert failed == {"atlas_attention", "read"}
 
 
 @pytest.mark.parametrize(

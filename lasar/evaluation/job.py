@@ -38,8 +38,8 @@ from lasar.mindcraft.store import Record, Store
 from lasar.mindcraft.tasks import MAX_STEPS
 from lasar.mindcraft.workers import default_workers, run_lots, with_progress, worker_number
 from lasar.model import Stream, load_model
-from lasar.model.checkpoint import CONFIG, ENCODERS, REASONER, WEIGHTS, load_config
 from lasar.model.config import Quantization
+from lasar.model.manifest import CONFIG, ENCODERS, REASONER, WEIGHTS, load_config
 from lasar.model.memory import normalize
 from lasar.model.text import Text
 

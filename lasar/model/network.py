@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +25,7 @@ from lasar.model.tree import run_tree
 from lasar_kernels import PoolState, VQLoss
 
 EPISODE_EMBEDDING_WIDTH = 128
+FRAMES_AT_ONCE = 16  # another number may change the last bits of cached features
 
 
 @dataclass(frozen=True)
@@ -115,12 +117,18 @@ class Lasar(nn.Module):
 
     @torch.no_grad()
     def encode(self, frames: Tensor) -> Features:
-        """RGB frames, uint8 [F,H,W,3], through both frozen encoders. The result can be cached for all of training."""
+        """RGB frames, uint8 [F,H,W,3], through both frozen encoders at once."""
         frames = torch.as_tensor(frames)
         if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[3] != 3:
             raise ValueError(f"frames must be uint8 [F,H,W,3], got {frames.dtype} {list(frames.shape)}")
         frames = frames.to(self.device)
         return Features(self.semantic(frames), self.geometric(frames))
+
+    def encode_episode(self, frames: Tensor | np.ndarray) -> Features:
+        """`encode` for any number of frames, a few at a time. The result is on the CPU, and can be cached."""
+        chunks = torch.as_tensor(frames).split(FRAMES_AT_ONCE)
+        encoded = ([part.cpu() for part in self.encode(chunk)] for chunk in chunks)
+        return Features(*map(torch.cat, zip(*encoded, strict=True)))
 
     def embed_actions(self, actions: Tensor) -> Tensor:
         return self.action_embedding(actions - NO_ACTION)

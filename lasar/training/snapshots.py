@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lasar.folders import read_json, write_json
-from lasar.model.checkpoint import new_folder
 from lasar.model.config import parse
+from lasar.model.drafts import new_folder
 from lasar.training.loop import Trainer
 from lasar.training.optimizer import whole
 

@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Page faults on fresh tensors would cost more than the kernels, on both sides of a comparison.
 bench: $(VENV)/.dev

@@ -1,5 +1,6 @@
 """LASAR as a robot or a simulator sees it: frames in, actions and answers out."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +15,13 @@ from lasar.embodiment import Action, Embodiment
 from lasar.frames import to_rgb
 from lasar.model import NO_ACTION, Lasar, Stream, load_model
 from lasar.model.config import Quantization
+from lasar.model.text import listed
 
 Frame = np.ndarray | Tensor | Image.Image
+
+
+class UnknownWordWarning(UserWarning):
+    """A text has words that are outside the vocabulary of a `tiny` model."""
 
 
 class Agent:
@@ -32,6 +38,7 @@ class Agent:
         self._stream = Stream(model)
         self._last_action: int = NO_ACTION
         self._has_frame = False
+        self._unknown_words: set[str] = set()
 
     @classmethod
     def from_pretrained(
@@ -55,6 +62,7 @@ class Agent:
         """Forget everything and start an episode."""
         self._stream.reset(0, instruction)
         self._last_action, self._has_frame = NO_ACTION, False
+        self._warn_of_unknown_words(instruction or "")
 
     def step(self, rgb: Frame, previous_action: Action | int | None = None) -> Action:
         """Choose an action for a frame of any size: a PIL image, or RGB, RGBA or grey pixels with the channels last.
@@ -76,7 +84,18 @@ class Agent:
 
         The answer does not depend on the action chosen for that frame, and asking changes nothing that follows.
         """
-        return self._stream.ask(0, question, options)
+        choices = listed(options)
+        answer = self._stream.ask(0, question, choices or None)
+        self._warn_of_unknown_words(" ".join([question, *choices]))
+        return answer
+
+    def _warn_of_unknown_words(self, text: str) -> None:
+        """Once for each word. The result may still be right, as when the word is "please"."""
+        words = dict.fromkeys(self._stream.model.text.unknown_words(text))
+        if new := [word for word in words if word not in self._unknown_words]:
+            self._unknown_words.update(new)
+            message = f"this checkpoint does not know {', '.join(map(repr, new))}: all unknown words read alike"
+            warnings.warn(message, UnknownWordWarning, stacklevel=3)
 
     def _to_camera(self, rgb: Frame) -> Tensor:
         """A batch of one frame at the size that the model was trained on."""

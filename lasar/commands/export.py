@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 SUMMARY = "write a checkpoint for deployment, quantized or with its adapters merged"
 
-CALIBRATION_EPISODES, FRAMES_AT_ONCE = 8, 8
+CALIBRATION_EPISODES = 8
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,21 +26,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     if options.calibrate and options.quantization != "nf4":
         raise ValueError("--calibrate needs --quantization nf4")
+    from lasar.folders import claim
+    from lasar.model.text import Text
+
+    # Whatever can be refused is, before the slow imports and before `--out` is made.
+    Text.from_checkpoint(options.checkpoint)
+    store = _open_store(options.calibrate) if options.calibrate else None
+    claim(options.out)
+
     import transformers
 
     from lasar.devices import choose_device
-    from lasar.folders import claim
-    from lasar.mindcraft.store import Store
-    from lasar.model import load_config, load_model, save_model
+    from lasar.model import load_model, save_model
     from lasar.model.calibration import calibrate
 
     transformers.logging.disable_progress_bar()
     device = choose_device(options.device)
-    load_config(options.checkpoint)  # so that a wrong path leaves no folder behind
-    store = Store(options.calibrate) if options.calibrate else None
-    if store is not None and not len(store):
-        raise ValueError(f"the store {options.calibrate} holds no episodes")
-    claim(options.out)
     model = load_model(options.checkpoint, device=device, quantization=options.quantization)
     if store is not None:
         exact = load_model(options.checkpoint)
@@ -53,18 +54,21 @@ def run(options: Namespace) -> int:
     return 0
 
 
+def _open_store(path: Path) -> "Store":
+    from lasar.mindcraft.store import Store
+
+    if not len(store := Store(path)):
+        raise ValueError(f"the store {path} holds no episodes")
+    return store
+
+
 def _episodes(model: "Lasar", store: "Store") -> Iterator["Episode"]:
     """A few of the store's episodes, as training would see them."""
-    import torch
-
-    from lasar.model import Features
     from lasar.training.samples import Sample
 
     random = Random(0)
     for index in random.sample(range(len(store)), min(CALIBRATION_EPISODES, len(store))):
-        record, frames = store.record(index), torch.from_numpy(store.frames(index))
-        features = Features(*map(torch.cat, zip(*map(model.encode, frames.split(FRAMES_AT_ONCE)), strict=True)))
-        yield Sample.exact(record, features).draw(random)
+        yield Sample.exact(store.record(index), model.encode_episode(store.frames(index))).draw(random)
 
 
 def _megabytes(folder: Path) -> str:

@@ -1,10 +1,17 @@
 """`lasar run`."""
 
 import json
+import sys
+import warnings
 from argparse import Action, ArgumentParser, Namespace
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lasar.agent import Agent
+    from lasar.media import Frame
 
 SUMMARY = "show a video or a folder of images to an agent, and print its actions and answers"
 
@@ -38,26 +45,35 @@ def run(options: Namespace) -> int:
     if options.instruction is None and not options.questions:
         raise ValueError("give an --instruction to follow, a question to --ask, or both")
     from lasar.media import read_frames
+    from lasar.model.text import Text
 
+    # Whatever can be refused is, before the slow imports and the model.
+    text = Text.from_checkpoint(options.checkpoint)
+    text.instruction(options.instruction)
+    for question, choices in options.questions:
+        text.question(question, choices)
     frames = read_frames(options.source, options.fps)
-    first = next(frames)  # a bad source fails before the model loads
+    first = next(frames)
 
     import transformers
 
-    from lasar.agent import Agent
+    from lasar.agent import Agent, UnknownWordWarning
     from lasar.devices import choose_device
-    from lasar.model import load_model
 
+    transformers.logging.disable_progress_bar()
+    agent = Agent.from_pretrained(options.checkpoint, choose_device(options.device), options.quantization)
+    with warnings.catch_warnings(action="always", category=UnknownWordWarning):
+        warnings.showwarning = lambda message, *_: print(f"lasar run: {message}", file=sys.stderr)
+        _play(agent, chain([first], frames), options)
+    return 0
+
+
+def _play(agent: "Agent", frames: Iterable["Frame"], options: Namespace) -> None:
     def show(line: str, **record: Any) -> None:
         print(json.dumps(record) if options.json else line, flush=True)
 
-    transformers.logging.disable_progress_bar()
-    model = load_model(options.checkpoint, device=choose_device(options.device), quantization=options.quantization)
-    for question, choices in options.questions:
-        model.text.question(question, choices)  # one that is too long fails before the video, and not after it
-    agent = Agent(model)
     agent.reset(options.instruction)
-    for step, (name, rgb) in enumerate(chain([first], frames)):
+    for step, (name, rgb) in enumerate(frames):
         if options.instruction is None:
             agent.observe(rgb)
         else:
@@ -67,4 +83,3 @@ def run(options: Namespace) -> int:
     for question, choices in options.questions:
         answer = agent.ask(question, choices)
         show(f"Q: {question}\nA: {answer}", question=question, answer=answer)
-    return 0

@@ -11,7 +11,6 @@ from pathlib import Path
 import joblib
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
@@ -185,8 +184,7 @@ class Evaluation:
 
 def require_readable(checkpoint: Path, instructions: Mapping[str, str]) -> None:
     """Refuse now an episode's instruction that would stop the job hours in."""
-    config = load_config(checkpoint)
-    text = Text(PreTrainedTokenizerFast.from_pretrained(checkpoint / REASONER), config)
+    text = Text.from_checkpoint(checkpoint)
     for episode, instruction in instructions.items():
         try:
             text.instruction(instruction)

@@ -13,7 +13,7 @@ from lasar.evaluation.policies import Navigator, OneAgent, StreamBatch
 from lasar.mindcraft import Query, Task, Walk
 from lasar.mindcraft.queries import RETROSPECTIVE
 from lasar.mindcraft.tasks import MAX_STEPS
-from lasar.model import Stream
+from lasar.model.stream import Asked, Stream
 from lasar.worlds import Simulator
 
 QUESTIONS = 6
@@ -45,18 +45,23 @@ def roll_out(
         require_same_body(batch.embodiment, simulator.embodiment, "the simulator's")
         batch.reset(row, task.instruction)
         walk = Walk(simulator, task, questions=questions, max_steps=max_steps, expert=False, keep_frames=keep_frames)
-        answers, unaided, maps = [], [], []
+        asked: list[tuple[Answer, bool]] = []  # still without their text, and whether they may recall
+        maps = []
         while not walk.done:
             action, cognitive_map = yield walk.view.rgb, walk.actions[-1] if walk.actions else None
             if cognitive_map is not None:
                 maps.append(cognitive_map)
-            for query in walk.act(action):
-                options = query.options if multiple_choice else None
-                for question, is_held_out in _wordings(query):
-                    answers.append(Answer(query, question, options, is_held_out, batch.ask(row, question, options)))
-                    if without_recall and isinstance(agent, Stream) and query.type in RETROSPECTIVE and not is_held_out:
-                        unaided.append(replace(answers[-1], text=agent.ask(row, question, options, recall=False)))
-        return Rollout(*measure(walk), answers, maps, unaided)
+            due = [blank for query in walk.act(action) for blank in _wordings(query, multiple_choice)]
+            batch.ask_later(row, _questions(due))
+            asked += [(blank, True) for blank in due]
+            if without_recall and isinstance(agent, Stream):
+                again = [blank for blank in due if blank.query.type in RETROSPECTIVE and not blank.is_held_out]
+                agent.ask_later(row, _questions(again), recall=False)
+                asked += [(blank, False) for blank in again]
+        answers: dict[bool, list[Answer]] = {True: [], False: []}
+        for (blank, recalls), text in zip(asked, batch.answers(row), strict=True):
+            answers[recalls].append(replace(blank, text=text))
+        return Rollout(*measure(walk), answers[True], maps, answers[False])
 
     return _play(batch, (partial(script, simulator, task) for simulator, task in tasks))
 
@@ -68,12 +73,12 @@ def retrace(blind: Stream, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
 
     def script(rollout: Rollout, row: int) -> Script:
         batch.reset(row, rollout.episode.instruction)
-        answers = []
         last_asked = max((asked.query.step for asked in rollout.answers), default=0)
         for step, previous in enumerate([None, *rollout.episode.actions[:last_asked]]):
             yield nothing, previous
-            due = [asked for asked in rollout.answers if asked.query.step == step]
-            answers += [replace(asked, text=batch.ask(row, asked.question, asked.options)) for asked in due]
+            batch.ask_later(row, _questions(asked for asked in rollout.answers if asked.query.step == step))
+        in_order = sorted(rollout.answers, key=lambda asked: asked.query.step)
+        answers = [replace(asked, text=text) for asked, text in zip(in_order, batch.answers(row), strict=True)]
         return Rollout(rollout.episode, rollout.distances, answers)
 
     return _play(batch, (partial(script, rollout) for rollout in rollouts))
@@ -108,7 +113,14 @@ def _play(batch: OneAgent | StreamBatch, waiting: Iterator[Callable[[int], Scrip
                 start(row)
 
 
-def _wordings(query: Query) -> list[tuple[str, bool]]:
+def _questions(answers: Iterable[Answer]) -> list[Asked]:
+    return [(answer.question, answer.options) for answer in answers]
+
+
+def _wordings(query: Query, multiple_choice: bool) -> list[Answer]:
+    """The three ways in which `query` is asked, with nothing said yet."""
     random = Random(f"{query.fact} {query.step}")
     other = random.choice([phrasing for phrasing in query.phrasings if phrasing != query.question])
-    return [(query.question, False), (other, False), (random.choice(query.held_out_phrasings), True)]
+    wordings = [(query.question, False), (other, False), (random.choice(query.held_out_phrasings), True)]
+    options = query.options if multiple_choice else None
+    return [Answer(query, question, options, is_held_out, "") for question, is_held_out in wordings]

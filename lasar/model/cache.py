@@ -1,5 +1,7 @@
 """The reasoner's keys and values between steps, in tensors whose shapes and addresses never change."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,11 +20,11 @@ class Cache:
         self.places = places  # [3,B,slots]
         self.layers = layers  # keys and values [B,slots,H_kv,d], made when a layer first runs
 
-    def extend(self, tokens: Tensor, places: Tensor, slots: Tensor) -> Tensor:
+    def extend(self, tokens: Tensor, places: Tensor, slots: Tensor, stems: Sequence[Tensor] = ()) -> Tensor:
         """Run `tokens` [B,Q,D] at `places` [3,B,Q], keep them in `slots` [B,Q], and return their hidden states."""
         rows = torch.arange(len(tokens), device=tokens.device)[:, None]
         self.places[:, rows, slots] = places
-        masked = MaskedAttention(self.layout.visible(places, self.places))
+        masked = MaskedAttention(self.layout.visible(places, self.places, stems))
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if layer not in self.layers:

@@ -1,7 +1,7 @@
 """The two frozen encoders: RGB frames in, a grid of features out, each frame on its own."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +52,7 @@ class Encoder(nn.Module):
         self.grid = grid
         self.dtype = dtype
         for name in ("mean", "std"):
-            levels = 255 * torch.tensor(getattr(self.preprocessing, name)).view(3, 1, 1)
+            levels = 255 * torch.tensor(getattr(self.preprocessing, name)).repeat(self.preprocessing.size[1])
             self.register_buffer(name, levels, persistent=False)
 
     def preprocess(self, frames: Tensor) -> Tensor:
@@ -60,7 +60,9 @@ class Encoder(nn.Module):
         if pixels.shape[2:] != self.preprocessing.size:
             pixels = F.interpolate(pixels, self.preprocessing.size, mode=self.preprocessing.resample, antialias=True)
             pixels = pixels.clamp(0, 255)  # bicubic overshoots
-        return ((pixels - self.mean) / self.std).to(self.dtype)
+        # By whole rows of pixels: broadcasting over three channels at a time is many times slower.
+        rows = (pixels.permute(0, 2, 3, 1).flatten(2) - self.mean).div_(self.std)
+        return rows.unflatten(2, (-1, 3)).permute(0, 3, 1, 2).to(self.dtype)
 
     def forward(self, frames: Tensor) -> Tensor:
         with flash.for_full_attention(frames.device):
@@ -159,7 +161,7 @@ def _published_preprocessing(name: str) -> Preprocessing:
     except KeyError as error:
         raise ValueError(f"the image processor of {name} has no {error}: set the encoder's preprocessing") from None
     white = 255 * (published.get("rescale_factor", 1 / 255) if published.get("do_rescale", True) else 1)
-    mean, std = cast(Any, [tuple(level / white for level in channels) for channels in levels])
+    mean, std = ((red / white, green / white, blue / white) for red, green, blue in levels)
     return Preprocessing(
         size=(height, width),
         mean=mean,

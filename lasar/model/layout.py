@@ -11,6 +11,7 @@ A token's *place* is three integers: its rotary position, its step and its branc
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,12 +28,17 @@ def decision_tokens(detail: Tensor, cognitive_map: Tensor) -> Tensor:
     return torch.cat([detail, cognitive_map[:, None]], dim=1)
 
 
-def question_tokens(recalled: Tensor | None, detail: Tensor, question: Tensor, cognitive_map: Tensor) -> list[Tensor]:
-    """The pieces [*,D] of a question's branch, in order. The answer follows, and starts from the last token.
+def context_tokens(recalled: Tensor | None, detail: Tensor) -> list[Tensor]:
+    """The pieces [*,D] that a question's branch starts with, whatever it asks.
 
-    `recalled` [R,N,D] is None where the question's words have looked the frames up instead.
+    `recalled` [R,N,D] is None where the question's words look the frames up instead.
     """
-    return [*([] if recalled is None else [recalled.flatten(0, 1)]), detail, question, cognitive_map[None]]
+    return [detail] if recalled is None else [recalled.flatten(0, 1), detail]
+
+
+def question_tokens(question: Tensor, cognitive_map: Tensor) -> list[Tensor]:
+    """The pieces [*,D] that follow those. The answer comes next, and starts from the last token."""
+    return [question, cognitive_map[None]]
 
 
 class Layout:
@@ -60,12 +66,17 @@ class Layout:
         position = origin + (step + 1) * self.step_length + offset
         return torch.stack(torch.broadcast_tensors(position, step, branch))
 
-    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Whether each of `queries` [3,B,Q] sees each of `keys` [3,B,K], as [B,Q,K]. Every token sees itself."""
+    def visible(self, queries: Tensor, keys: Tensor, stems: Sequence[Tensor] = ()) -> Tensor:
+        """Whether each of `queries` [3,B,Q] sees each of `keys` [3,B,K], as [B,Q,K]. Every token sees itself.
+
+        Branches that begin alike may hold that part once: each of `stems` [B,Q] is a branch that a query's grows from.
+        """
         position, step, branch = queries[..., None].int()
         key_position, key_step, key_branch = keys[:, :, None].int()
         recent = (key_step <= step) & (key_step > step - self.trunk_steps)
         in_sight = torch.where(key_branch == TRUNK, recent | (key_step == INSTRUCTION), key_branch == branch)
+        for stem in stems:
+            in_sight |= key_branch == stem[..., None].int()
         return in_sight & (key_position <= position)
 
     def recall_stride(self, step: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Lasar(nn.Module):
         self.layout = Layout(config)
         # First, so that whatever loading and quantizing need on the device is gone before the encoders arrive.
         self.reasoner = Reasoner(config.reasoner, self.dtype, torch.device(device), quantization, trainable)
-        self.text = Text(self.reasoner.tokenizer, config)
+        self.text = Text(self.reasoner.tokenizer.backend_tokenizer, config, self.reasoner.tokenizer.eos_token)
         self.semantic = Encoder(config.semantic, config.feature_grid, self.dtype)
         self.geometric = Encoder(config.geometric, config.feature_grid, self.dtype)
         if self.reasoner.quantization and not trainable:  # before they reach the device

@@ -11,7 +11,7 @@ from lasar.embodiment import Action
 from lasar.model.config import ModelConfig
 from lasar.model.evidence import Evidence
 from lasar.model.inputs import NO_ACTION, Episode
-from lasar.model.layout import Layout, decision_tokens, question_tokens
+from lasar.model.layout import Layout, context_tokens, decision_tokens, question_tokens
 from lasar.model.memory import Views
 from lasar.model.text import Text
 from lasar.model.tree import Row
@@ -104,7 +104,7 @@ class Packing:
             texts[episodes + questions :],
             strict=True,
         ):
-            pieces += [*question_tokens(frames, detail, prompt, cognitive_map), answer]
+            pieces += [*context_tokens(frames, detail), *question_tokens(prompt, cognitive_map), answer]
         return torch.cat(pieces)
 
     def _look_up(self, evidence: Evidence, cells: Tensor) -> Tensor:

@@ -8,14 +8,23 @@ from unittest.mock import patch
 
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
-    """`from_pretrained` with no pickles, no remote code, and no missing weight quietly replaced by a random one."""
+    """`from_pretrained` with no pickles, no remote code, and no random weight for a missing or misshapen one."""
     # A config.json may name a repository of kernels for either of these, which Transformers would download and import.
     options = {"attn_implementation": None, "experts_implementation": None} | options
     model, report = model_class.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+        name,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
     )
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks weights, starting with {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        raise ValueError(
+            f"the weights in {name} do not fit its config.json, starting with {min(report['mismatched_keys'])[0]}"
+        )
     return model
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
 from lasar.model.pretrained import import_bitsandbytes, read_pretrained
-from lasar.model.text import word_tokenizer
+from lasar.model.text import END, UNKNOWN, word_tokenizer
 
 LORA_SCALE = 2  # alpha over the rank
 
@@ -131,7 +131,9 @@ def _load(
         return PreTrainedTokenizerFast.from_pretrained(config.name), lm if stored or quantization else lm.to(device)
 
     assert config.architecture is not None
-    tokenizer = word_tokenizer(config.vocabulary)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=word_tokenizer(config.vocabulary), eos_token=END, unk_token=UNKNOWN
+    )
     architecture = AutoConfig.for_model(**{"vocab_size": len(tokenizer), **config.architecture})
     lm = AutoModelForCausalLM.from_config(architecture, **options)
     if quantization is None:

@@ -1,6 +1,6 @@
 """LASAR a step at a time, for one environment or several, in constant time and memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -8,13 +8,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lasar.embodiment import Action
+from lasar.model.answering import Answering, Prompt, lots
 from lasar.model.cache import Cache
 from lasar.model.inputs import NO_ACTION, Features
-from lasar.model.layout import NOWHERE, TRUNK, decision_tokens, question_tokens
+from lasar.model.layout import NOWHERE, context_tokens, decision_tokens, question_tokens
 from lasar.model.network import Lasar
+from lasar.model.text import listed
 from lasar_kernels import PoolState
 
 SLOT_ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not aligned
+WAITING_TOKENS = 1024  # of a row's unanswered questions, which bounds their memory
+
+Asked = tuple[str, Sequence[str] | None]  # a question, and its options if it has any
 
 
 class Stream:
@@ -31,6 +36,8 @@ class Stream:
     @torch.inference_mode(False)  # buffers made in that mode could not be updated outside it
     @torch.no_grad()
     def __init__(self, model: Lasar, size: int = 1, *, graph: bool = True) -> None:
+        if size < 1:
+            raise ValueError(f"a stream needs at least one row, got {size}")
         self.model = model.eval()
         self.size = size
         config, layout, device = model.config, model.layout, model.device
@@ -55,6 +62,9 @@ class Stream:
         self._recall = torch.zeros(recall_shape, dtype=model.reasoner.dtype, device=device)
         self._pool_state = PoolState.empty(size, config.heads, model.width, device=device)
 
+        self._waiting: dict[int, list[Prompt]] = {}
+        self._answers: list[list[str]] = [[] for _ in range(size)]
+
         self._graph: torch.cuda.CUDAGraph | None = None
         self._advance(decide=True)  # makes the cache's tensors, and compiles whatever a graph could not
         # int8 picks out its outlier columns on the host.
@@ -70,7 +80,8 @@ class Stream:
         """Start a new episode in `row`."""
         model, row = self.model, range(self.size)[row]
         ids = model.text.instruction(instruction)
-        self._origins[row], self._steps[row] = len(ids), 0
+        self._origins[row], self._steps[row], self._answers[row] = len(ids), 0, []
+        self._waiting.pop(row, None)
         self._keep(self._pool_state.reset(torch.arange(self.size, device=model.device) == row))
         positions = torch.arange(len(ids), device=model.device)[None]
         places = model.layout.trunk_places(self._origins[row], positions)
@@ -88,51 +99,37 @@ class Stream:
         """Like `step`, without deciding."""
         self._feed(frames, previous_actions, decide=False)
 
-    @torch.no_grad()
-    def answer(self, row: int, question: str, *, recall: bool = True) -> str:
-        """The most likely answer, token by token, at `row`'s latest frame."""
-        model, limit = self.model, self.model.config.max_answer_tokens
-        tokens = self._prompt(row, question, None, recall)
-        cache, ids, start = self._cache.fork(row, len(tokens) + limit), [], 0
-        for _ in range(limit):
-            offsets = torch.arange(start, start + len(tokens), device=model.device)
-            hidden = self._branch(cache, row, tokens, torch.ones_like(offsets), offsets, offsets)
-            word = int(model.reasoner.logits(hidden[-1]).argmax())
-            if word == model.text.end:
-                break
-            ids.append(word)
-            start, tokens = start + len(tokens), model.reasoner.embed([word], model.device)
-        return model.text.decode(ids)
-
-    @torch.no_grad()
-    def score(self, row: int, question: str, options: Sequence[str], *, recall: bool = True) -> Tensor:
-        """The log-probability [options] of each option as the whole answer, in one pass."""
-        model = self.model
-        prompt = self._prompt(row, question, options, recall)
-        answers = [model.text.answer(option) for option in options]
-        # The options are branches of their own off the prompt, which in this fork counts as trunk.
-        branches, offsets, readers = [TRUNK] * len(prompt), list(range(len(prompt))), []
-        for branch, answer in enumerate(answers, start=1):
-            words = len(answer) - 1
-            readers += [len(prompt) - 1, *range(len(branches), len(branches) + words)]
-            branches += [branch] * words
-            offsets += range(len(prompt), len(prompt) + words)
-        tokens = torch.cat([prompt, model.reasoner.embed([i for answer in answers for i in answer[:-1]], model.device)])
-        layout = torch.tensor([branches, offsets, range(len(tokens))], device=model.device)
-        hidden = self._branch(self._cache.fork(row, len(tokens)), row, tokens, *layout)
-        chosen = model.reasoner.logits(hidden[readers]).log_softmax(1)[range(len(readers)), list(chain(*answers))]
-        return torch.stack([words.sum() for words in chosen.split([len(answer) for answer in answers])])
-
     def ask(self, row: int, question: str, options: Sequence[str] | None = None, *, recall: bool = True) -> str:
-        """A free answer, or the most likely of `options`. Asking changes nothing that comes after.
+        """A free answer at `row`'s latest frame, or the most likely of `options`. Asking changes nothing that follows.
 
         With `recall=False` no past frame is recalled, which leaves their summaries and the cognitive map.
         """
-        if options is None:
-            return self.answer(row, question, recall=recall)
-        if isinstance(options, str | Mapping) or not (choices := list(options)):
-            raise ValueError(f"options must be a list of one or more strings, got {options!r}")
-        return choices[int(self.score(row, question, choices, recall=recall).argmax())]
+        return self._answer(row, self._prompts(row, [(question, options)], recall))[0]
+
+    @torch.no_grad()
+    def score(self, row: int, question: str, options: Sequence[str], *, recall: bool = True) -> Tensor:
+        """The log-probability [options] of each option as the whole answer."""
+        prompts = self._prompts(row, [(question, options)], recall)
+        return Answering(self.model, self._cache, row, self._origins[row], prompts).scores()[0]
+
+    def ask_later(self, row: int, questions: Sequence[Asked], *, recall: bool = True) -> None:
+        """Like `ask`, for pairs of a question and its options or None. The row may step on before `answers` is called.
+
+        An episode's questions then share their passes, which is several times faster. Those of other rows never join
+        them, so not even an answer's rounding depends on which episodes run side by side.
+        """
+        if questions:
+            prompts = self._prompts(row, questions, recall)
+            waiting = self._waiting.setdefault(range(self.size)[row], [])
+            waiting += prompts
+            if sum(len(prompt.context) + len(prompt.words) for prompt in waiting) > WAITING_TOKENS:
+                self._catch_up(row)
+
+    def answers(self, row: int) -> list[str]:
+        """To what `ask_later` was given since the last call, in order. A `reset` forgets them."""
+        self._catch_up(row)
+        answers, self._answers[row] = self._answers[row], []
+        return answers
 
     @torch.no_grad()
     def _feed(self, frames: Tensor, previous_actions: Sequence[int], decide: bool) -> None:
@@ -144,6 +141,10 @@ class Stream:
         actions = [action if action == NO_ACTION else Action(action) for action in map(int, previous_actions)]
         if len(actions) != self.size:
             raise ValueError(f"expected {self.size} previous actions, got {len(actions)}")
+        if self._waiting:
+            steps = self._steps.tolist()
+            for row in [row for row in self._waiting if steps[row] >= self.model.layout.trunk_steps]:
+                self._catch_up(row)  # this step writes over one that its questions see
         self._frames.copy_(frames)
         self._previous_actions.copy_(torch.tensor(actions))
         if self._graph is None:
@@ -183,23 +184,40 @@ class Stream:
         for kept, new in zip(tree_leaves(self._pool_state), tree_leaves(state), strict=True):
             kept.copy_(new)
 
-    def _prompt(self, row: int, question: str, options: Sequence[str] | None, recall: bool) -> Tensor:
-        model = self.model
-        if self._steps[row] == 0:
+    @torch.no_grad()
+    def _prompts(self, row: int, questions: Sequence[Asked], recall: bool) -> list[Prompt]:
+        model, now = self.model, self._steps[row] - 1
+        if (step := int(now)) < 0:
             raise RuntimeError("there is nothing to ask about yet: give the agent a frame first")
-        steps, exists = model.layout.recalled(now := self._steps[row] - 1)
+        choices = [listed(options) for _, options in questions]
+        ids = [model.text.question(question, some) for (question, _), some in zip(questions, choices, strict=True)]
+        longest = max(map(len, ids))
+        padded = [some + [model.text.end] * (longest - len(some)) for some in ids]
+        words = model.reasoner.embed(list(chain(*padded)), model.device).unflatten(0, (len(ids), longest))
+
+        steps, exists = model.layout.recalled(now)
         steps = steps[exists & recall]
         recalled = self._recall[row, steps % self._recall_slots]
-        ids = model.text.question(question, options)
-        words, detail = model.reasoner.embed(ids, model.device), self._views.detail[row]
-        if model.evidence is None:
-            return torch.cat(question_tokens(recalled, detail, words, self._map_tokens[row]))
-        frames, steps = torch.cat([self._views.recall[row][None], recalled]), torch.cat([now[None], steps])
-        found = model.evidence(steps.new_tensor([ids]), frames[None], steps[None], exists.new_ones(1, len(recalled)))
-        return torch.cat(question_tokens(None, detail, words + found[0], self._map_tokens[row]))
+        if model.evidence is not None:
+            frames, steps = torch.cat([self._views.recall[row][None], recalled]), torch.cat([now[None], steps])
+            exists = exists.new_ones(1, len(recalled))
+            words = words + model.evidence(steps.new_tensor(padded), frames[None], steps[None], exists)
+        context = torch.cat(context_tokens(recalled if model.evidence is None else None, self._views.detail[row]))
+        return [
+            Prompt(
+                step,
+                context,
+                torch.cat(question_tokens(tokens[: len(some)], self._map_tokens[row])),
+                options,
+                [model.text.answer(option) for option in options],
+            )
+            for tokens, some, options in zip(words, ids, choices, strict=True)
+        ]
 
-    def _branch(
-        self, fork: Cache, row: int, tokens: Tensor, branches: Tensor, offsets: Tensor, slots: Tensor
-    ) -> Tensor:
-        places = self.model.layout.branch_places(self._origins[row], self._steps[row] - 1, branches, offsets)
-        return fork.extend(tokens[None], places[:, None], slots[None])[0]
+    @torch.no_grad()
+    def _answer(self, row: int, prompts: Sequence[Prompt]) -> list[str]:
+        jobs = (Answering(self.model, self._cache, row, self._origins[row], lot) for lot in lots(prompts))
+        return [answer for job in jobs for answer in job.answers()]
+
+    def _catch_up(self, row: int) -> None:
+        self._answers[row] += self._answer(row, self._waiting.pop(range(self.size)[row], []))

@@ -59,8 +59,7 @@ class Corpus:
                     tokens = _tokens(record, text)
                 except ValueError as error:
                     raise ValueError(f"episode {record.id} of {store.path}: {error}") from None
-                if text.tokenizer.unk_token_id != text.end:  # some use one token for both
-                    unknown += tokens.count(text.tokenizer.unk_token_id)
+                unknown += tokens.count(text.unknown)
                 total += len(tokens)
         return unknown / total
 

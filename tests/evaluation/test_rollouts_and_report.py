@@ -109,7 +109,13 @@ def test_retrospective_questions_are_asked_again_without_recall(tasks, monkeypat
 
     monkeypatch.setattr(stream, "reset", lambda row, instruction: oracle.reset(instruction))
     monkeypatch.setattr(stream, "step", step)
-    monkeypatch.setattr(stream, "ask", lambda row, *asked, recall=True: oracle.ask(*asked) if recall else "")
+    said = []
+
+    def ask_later(row, questions, recall=True):
+        said.extend(oracle.ask(*asked) if recall else "" for asked in questions)
+
+    monkeypatch.setattr(stream, "ask_later", ask_later)
+    monkeypatch.setattr(stream, "answers", lambda row: said)
     scores = score(roll_out(stream, [(simulator, task)], without_recall=True))
     assert scores["qa_acc"] == scores["qa_acc_L1.1"] == scores["cmc"] == 1
     assert scores["qa_acc_L1.1_no_recall"] == 0

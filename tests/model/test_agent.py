@@ -10,6 +10,7 @@ from small_model import COLOURS, SIDE, random_frames, small_model
 from torch.testing import assert_close
 
 import lasar
+from lasar.agent import UnknownWordWarning
 from lasar.model import NO_ACTION, Stream
 
 
@@ -82,6 +83,7 @@ def test_frames_are_resized_as_pillow_would(model):
     assert np.abs(agent._to_camera(rgb)[0].numpy().astype(int) - expected).max() <= 1
 
 
+@pytest.mark.filterwarnings("ignore::lasar.agent.UnknownWordWarning")
 @pytest.mark.parametrize("text", ["", " \n", "走到厨房然后停下", "रसोई में जाओ", "اذهب إلى المطبخ", "go\0"])
 def test_empty_and_non_latin_texts_work(model, text):
     agent = lasar.Agent(model)
@@ -93,9 +95,11 @@ def test_empty_and_non_latin_texts_work(model, text):
 
 def test_unknown_words_and_special_tokens_are_just_text(model):
     agent = lasar.Agent(model)
-    agent.reset("Géh zur Küche 🚪")
+    with pytest.warns(UnknownWordWarning, match="does not know 'Küche', '🚪':"):
+        agent.reset("Go to the Küche 🚪")
     agent.observe(random_frames(1)[0])
-    assert agent.ask("Wie spät ist es?", ["Früh", "Spät"]) in ("Früh", "Spät")
+    with pytest.warns(UnknownWordWarning, match="does not know 'Flur':"):  # each word once
+        assert agent.ask("which room?", iter(["Küche", "Flur"])) in ("Küche", "Flur")
     assert agent.ask("what colour?", dict.fromkeys(COLOURS).keys()) == agent.ask("what colour?", COLOURS)
     assert model.text.end not in model.text.question("<end> [MAP]", None)
 
@@ -123,7 +127,9 @@ def test_misuse_is_named_and_loses_nothing(model):
         (lambda: agent.ask(" "), "the question is empty"),
         (lambda: agent.ask(None), "the question must be a str"),
         (lambda: agent.reset(b"go"), "the instruction must be a str"),
-        (lambda: agent.reset("caf\udce9"), "surrogates"),
+        (lambda: agent.reset("caf\udce9"), "the instruction is not valid Unicode"),
+        (lambda: agent.reset(0), "the instruction must be a str"),
+        (lambda: agent.ask("which?", ["red"] * 600), "the question with its options has 1202 tokens"),
         (lambda: agent.reset("go " * 13), "at most 12"),
         (lambda: agent.reset("go " * 10**6), "3000000 characters"),
     ]:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lasar.model import NO_ACTION, Stream
+from lasar.model import NO_ACTION, Question, Stream, answering
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
@@ -130,6 +130,49 @@ def test_rows_of_a_stream_are_separate_episodes():
     for pair in frames[3:]:
         assert_close(both.step(pair, [1, 3])[1], alone.step(pair[1:], [3])[0], **CLOSE)
     assert_close(both.score(1, "which room?", COLOURS), alone.score(0, "which room?", COLOURS), **CLOSE)
+
+
+def talkative_model(**changes):
+    """Its answers vary with all that it reads, and some run to the limit."""
+    model = small_model(small_config(reasoner={"initializer_range": 0.4}, **changes))
+    model.reasoner.lm.lm_head.weight.data[model.text.unknown] = 0
+    return model
+
+
+@pytest.mark.parametrize("changes", [{}, LOOKUP], ids=["tokens", "lookup"])
+@pytest.mark.parametrize("at_once", [512, 20])
+def test_questions_answered_together_and_later_are_answered_as_each_alone(changes, at_once, monkeypatch):
+    monkeypatch.setattr(answering, "TOKENS_AT_ONCE", at_once)
+    questions = [("which room?", None), ("what colour was the sofa?", COLOURS), ("red?", None), ("go", ["red", "stop"])]
+    stream, alone = Stream(talkative_model(**changes), 2), []
+    for step, frames in enumerate(random_frames(18).unflatten(0, (9, 2))):  # past the trunk's five steps
+        stream.step(frames, [step % 4, 1])
+        stream.ask_later(0, questions[:1])
+        if step == 1:
+            stream.reset(0, "stop")
+        for recall in (True, False) if step % 2 == 0 else ():
+            stream.ask_later(1, questions, recall=recall)
+            alone += [stream.ask(1, *asked, recall=recall) for asked in questions]
+    assert stream.answers(1) == alone and len(set(alone)) > 5
+    assert stream.answers(1) == [] and len(stream.answers(0)) == 7
+
+
+@torch.no_grad()
+def test_a_free_answer_is_the_training_passes_likeliest_words():
+    model = talkative_model()
+    episode, stream, questions = random_episode(model, 4), Stream(model), []
+    stream.reset(0, episode.instruction)
+    for step, frame in enumerate(random_frames(4)):
+        stream.step(frame[None], [episode.actions[step - 1]])
+        questions += [(step, text) for text in ("which room is this?", "what colour?")]
+        stream.ask_later(0, [(text, None) for _, text in questions[-2:]])
+    asked = [Question(*question, answer) for question, answer in zip(questions, stream.answers(0), strict=True)]
+    outputs = model([replace(episode, questions=asked)])
+    likeliest = outputs.answer_logits.argmax(1).split(outputs.answer_lengths.tolist())
+    limit = model.config.max_answer_tokens
+    for question, words in zip(asked, likeliest, strict=True):
+        assert words.tolist()[:limit] == model.text.answer(question.answer)[:limit]
+    assert outputs.answer_lengths.max() == limit + 1
 
 
 class LargestTensor(TorchDispatchMode):

@@ -1,7 +1,10 @@
 """Upright RGB frames from a video or a folder of images, one at a time."""
 
 import math
+import os
+import warnings
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +19,7 @@ from lasar.frames import to_rgb
 # Named, because Pillow hands some of its other formats to outside programs.
 _FORMATS = ("AVIF", "BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _IMAGE_SUFFIXES = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+_ANIMATED = ("AVIF", "PNG", "WEBP")  # in the others, further pictures are previews or depth maps
 _HEIF_SUFFIXES = (".heic", ".heif")
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg plays text files as films
 _HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # HLG and PQ
@@ -56,9 +60,15 @@ def _images_in(folder: Path) -> list[Path]:
 
 def _read_image(path: Path) -> Frame:
     try:
-        with Image.open(path, formats=sorted(set(_IMAGE_SUFFIXES.values()))) as stored:
+        # Pillow warns from 89 megapixels, which phones exceed, and refuses from twice that.
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            stored = Image.open(path, formats=sorted(set(_IMAGE_SUFFIXES.values())))
+        with stored:
+            if stored.format in _ANIMATED and getattr(stored, "is_animated", False):
+                raise ValueError("it is an animation: convert it to a video")
             deep_grey = stored.format == "PPM" and stored.mode == "I"  # Pillow widens its 16 bits to 32
-            return Frame(path.name, to_rgb(stored.convert("I;16") if deep_grey else stored))
+            name = os.fsencode(path.name).decode(errors="replace")  # one in another encoding could not be printed
+            return Frame(name, to_rgb(stored.convert("I;16") if deep_grey else stored))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
@@ -82,22 +92,30 @@ def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
     # Absolute, or FFmpeg would take the "12:" of "12:30.mp4" for a protocol.
     with av.open(path.absolute()) as container:
         stream = container.streams.best("video")
-        if (
-            not isinstance(stream, av.VideoStream)
-            or stream.disposition & av.stream.Disposition.attached_pic
-            or (stream.codec_context is not None and stream.codec_context.name in _TEXT_CODECS)
-        ):
+        if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
+            raise ValueError(f"{path} holds no video")
+        if stream.codec_context is None:
+            raise ValueError(f"FFmpeg has no decoder for the video in {path}")
+        if stream.codec_context.name in _TEXT_CODECS:
             raise ValueError(f"{path} holds no video")
         stream.codec_context.thread_type = "AUTO"
-        start, end = None, 0.0
-        for frame in container.decode(stream):
-            time = end if frame.time is None else frame.time  # a bare stream has no times
-            start = time if start is None else start
-            end = time + float((frame.duration or 0) * (stream.time_base or 0))
-            yield time - start, frame
-        promised, found = float((stream.duration or 0) * (stream.time_base or 0)), end - (start or 0)
+        start, end, end_of_all = None, 0.0, 0.0
+        for packet in container.demux():
+            end_of_all = max(end_of_all, _seconds((packet.pts or 0) + (packet.duration or 0), packet.time_base))
+            for frame in stream.decode(packet) if packet.stream is stream else ():
+                time = end if frame.time is None else frame.time  # a bare stream has no times
+                start = time if start is None else start
+                end = time + _seconds(frame.duration, stream.time_base)
+                yield time - start, frame
+        promised, found = _seconds(stream.duration, stream.time_base), end - (start or 0)
+        if not promised and end_of_all:  # Matroska and WebM give one length, and the sound may outlast the pictures
+            promised, found = (container.duration or 0) / av.time_base, end_of_all
         if found + _END_SLACK < promised:
             raise ValueError(f"the video {path} is cut short: it ends after {found:.1f} s of {promised:.1f} s")
+
+
+def _seconds(ticks: int | None, time_base: Fraction | None) -> float:
+    return float((ticks or 0) * (time_base or 0))
 
 
 def _ordinary_colours(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:

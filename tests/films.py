@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import av
+import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 TICKS = 6000  # a second
@@ -20,9 +21,13 @@ def film(
     hlg=False,
     rotation=0,
     mirrored=False,
+    sound=0,
     options=None,
 ):
-    """`rotation` is the anticlockwise turn, in degrees, that a player must give the pictures before it mirrors them."""
+    """`rotation` is the anticlockwise turn, in degrees, that a player must give the pictures before it mirrors them.
+
+    `sound` is the length in seconds of a silent track.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as container:
         quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
@@ -37,6 +42,11 @@ def film(
             encoder.color_primaries = ColorPrimaries.BT2020
         if times is not None:
             encoder.time_base = Fraction(1, TICKS)
+        if sound:
+            track = container.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")
+            silence.rate, silence.pts = 8000, 0
+            container.mux([*track.encode(silence), *track.encode()])
         for index, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=pixels, dst_colorspace=matrix)
             if times is not None:

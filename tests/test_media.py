@@ -1,4 +1,5 @@
 import itertools
+import os
 import tracemalloc
 from fractions import Fraction
 
@@ -158,10 +159,33 @@ def test_other_bad_sources_are_named(tmp_path):
         frames_of(tmp_path / "memo.wav")
 
 
-@pytest.mark.parametrize("index_first", [False, True])
-def test_half_a_download_is_not_taken_for_the_whole(tmp_path, index_first):
+@pytest.mark.parametrize(
+    ("name", "options"), [("video.mp4", {}), ("video.mp4", {"movflags": "faststart"}), ("video.mkv", {})]
+)
+def test_half_a_download_is_not_taken_for_the_whole(tmp_path, name, options):
     noise = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8)
-    video = film(tmp_path / "video.mp4", noise, rate=5, options={"movflags": "faststart"} if index_first else {})
+    video = film(tmp_path / name, noise, rate=5, options=options)
     video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
-    with pytest.raises(ValueError, match=r"video.mp4(: Invalid data| is cut short)"):
+    with pytest.raises(ValueError, match=f"{name}(: Invalid data| is cut short)"):
         frames_of(video)
+
+
+@pytest.mark.parametrize("name", ["video.mp4", "video.mkv"])
+def test_sound_may_outlast_the_pictures(tmp_path, name):
+    assert len(frames_of(film(tmp_path / name, [PICTURE] * 5, rate=5, sound=4))) == 2
+
+
+def test_an_animation_is_not_taken_for_its_first_picture(tmp_path):
+    first, second = Image.fromarray(PICTURE), Image.fromarray(255 - PICTURE)
+    first.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[second])
+    assert_shows(frames_of(tmp_path)[0].rgb, PICTURE)
+    first.save(tmp_path / "walk.webp", save_all=True, append_images=[second])
+    with pytest.raises(ValueError, match=r"walk\.webp: it is an animation"):
+        frames_of(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_big_picture_with_a_latin_1_name_is_read_quietly(tmp_path, monkeypatch):
+    Image.fromarray(PICTURE).save(tmp_path / os.fsdecode(b"caf\xe9.png"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 32 * 64 - 1)
+    assert frames_of(tmp_path)[0].name == "caf\ufffd.png"

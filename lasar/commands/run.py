@@ -58,10 +58,9 @@ def run(options: Namespace) -> int:
     import transformers
 
     from lasar.agent import Agent, UnknownWordWarning
-    from lasar.devices import choose_device
 
     transformers.logging.disable_progress_bar()
-    agent = Agent.from_pretrained(options.checkpoint, choose_device(options.device), options.quantization)
+    agent = Agent.from_pretrained(options.checkpoint, options.device, options.quantization)
     with warnings.catch_warnings(action="always", category=UnknownWordWarning):
         warnings.showwarning = lambda message, *_: print(f"lasar run: {message}", file=sys.stderr)
         _play(agent, chain([first], frames), options)

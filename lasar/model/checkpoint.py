@@ -4,10 +4,13 @@ Transformers renames its modules from one release to the next, so its models are
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.initialization import no_init_weights
@@ -48,7 +51,7 @@ def load_model(
 ) -> Lasar:
     """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
     config = load_config(path)
-    with no_init_weights():
+    with _building(path), no_init_weights():
         model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
     _set_weights(model, load_file(Path(path, WEIGHTS)), f"the weights in {path} do not fit its {CONFIG}")
     return model if trainable else model.prepare_for_inference()
@@ -65,7 +68,8 @@ def adapt_model(
 
     Adapters and actions that the checkpoint lacks start afresh. Any other change of shape is refused.
     """
-    model = Lasar(config, device=device, quantization=quantization)
+    with _building(path):
+        model = Lasar(config, device=device, quantization=quantization)
     weights = load_file(Path(path, WEIGHTS))
     for key, fresh in _own_weights(model).items():
         if is_adapter(key) and key not in weights:
@@ -74,6 +78,15 @@ def adapt_model(
             weights[key] = torch.cat([weights[key], fresh.cpu()[len(weights[key]) :]])[: len(fresh)]
     _set_weights(model, weights, f"the weights in {path} do not fit the changed model")
     return model
+
+
+@contextmanager
+def _building(path: str | Path) -> Iterator[None]:
+    """Only the code that builds a part knows which settings are valid for it."""
+    try:
+        yield
+    except (TypeError, KeyError, StrictDataclassError) as error:
+        raise ValueError(f"the checkpoint {path} has a wrong setting: {' '.join(str(error).split())}") from error
 
 
 def _set_weights(model: Lasar, weights: dict[str, Tensor], complaint: str) -> None:

@@ -11,6 +11,7 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -27,7 +28,7 @@ def load_config(path: str | Path) -> ModelConfig:
     if not file.is_file():
         raise FileNotFoundError(f"{path} is not a LASAR checkpoint: {_why_not(Path(path))}")
     try:
-        config = _parse(_json_object(file))
+        config = _parse(_json_object(file.read_bytes()))
     except ValueError as error:
         raise ValueError(f"cannot read {file}: {error}") from error
     folders = {name: Path(path, name).resolve() for name in (REASONER, *encoder_folders(config))}
@@ -64,7 +65,7 @@ def _why_not(path: Path) -> str:
     return f"it has no {CONFIG}" + (f", but {inside} does" if (inside / CONFIG).is_file() else "")
 
 
-def _parse(description: dict) -> ModelConfig:
+def _parse(description: dict[str, Any]) -> ModelConfig:
     if "format_version" not in description:
         raise ValueError("it has no 'format_version'")
     if (version := description["format_version"]) not in range(1, FORMAT_VERSION + 1):
@@ -85,8 +86,8 @@ def _check_files(path: Path, folders: list[str]) -> None:
             raise FileNotFoundError(f"the checkpoint {path} is incomplete: it has no {name}")
     for file in checkpoint_files(path):
         try:
-            if file.suffix == ".json":
-                _json_object(file)
+            if file.suffix == ".json" and file.name != CONFIG:
+                _json_object(file.read_text(encoding="utf-8"))  # as Transformers will
             elif file.suffix == ".safetensors":
                 file.open("rb").close()  # safetensors would call a file that it may not read missing
                 safe_open(file, "numpy")  # reads only the header, and compares it with the file's length
@@ -94,7 +95,7 @@ def _check_files(path: Path, folders: list[str]) -> None:
             raise ValueError(f"{file} is damaged: {error}") from error
 
 
-def _json_object(file: Path) -> dict:
-    if not isinstance(value := json.loads(file.read_bytes()), dict):
+def _json_object(text: str | bytes) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
         raise ValueError("it must hold a JSON object")
     return value

@@ -6,19 +6,26 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
+import transformers
+
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` with no pickles, no remote code, and no random weight for a missing or misshapen one."""
     # A config.json may name a repository of kernels for either of these, which Transformers would download and import.
     options = {"attn_implementation": None, "experts_implementation": None} | options
-    model, report = model_class.from_pretrained(
-        name,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-        **options,
-    )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or it prints a table of what the errors below say in a line
+    try:
+        model, report = model_class.from_pretrained(
+            name,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks weights, starting with {min(report['missing_keys'])}")
     if report["mismatched_keys"]:

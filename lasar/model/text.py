@@ -29,10 +29,10 @@ class Text:
     """The wording of the model's prompts, and their limits. `end` is the token that ends an answer."""
 
     def __init__(self, tokenizer: Tokenizer, config: ModelConfig, end: str | None = END) -> None:
-        if not isinstance(end, str) or tokenizer.token_to_id(end) is None:
+        if not isinstance(end, str) or (end_id := tokenizer.token_to_id(end)) is None:
             raise ValueError(f"{config.reasoner.name} has no eos_token in a tokenizer_config.json")
         self.config = config
-        self.end: int = tokenizer.token_to_id(end)
+        self.end: int = end_id
         # The id of every word outside the vocabulary. A pretrained tokenizer can spell any word, and has none.
         self.unknown: int | None = tokenizer.token_to_id(UNKNOWN)
         self._tokenizer = tokenizer

@@ -129,6 +129,14 @@ def test_float16_features_from_a_cache_serve_a_bfloat16_model():
     assert_close(model(cached).answer_logits, model(episodes).answer_logits, atol=0.05, rtol=0)
 
 
+def test_a_long_episode_is_encoded_a_few_frames_at_a_time(model):
+    frames, sizes = random_frames(40), []
+    with model.semantic.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        features = model.encode_episode(frames.numpy())
+    assert sizes == [16, 16, 8]
+    assert_close(features, model.encode(frames))
+
+
 def test_bad_episodes_are_refused_by_name(model):
     episode = random_episode(model, 4)
     with pytest.raises(ValueError, match="4 frames has 3 actions"):

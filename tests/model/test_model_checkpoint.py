@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 from lasar import Agent
 from lasar.model import PAPER, ModelConfig, Objective, Stream, checkpoint, load_model, save_model
+from lasar.model.manifest import checkpoint_digest
 
 
 def train_briefly(model, steps=3):
@@ -94,6 +96,47 @@ def test_saving_never_overwrites_and_a_failure_leaves_nothing(saved, tmp_path, m
     assert list(tmp_path.iterdir()) == [saved]
 
 
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):
+    """It may be a mount point. This one also holds what a killed process left."""
+    (tmp_path / ".draft.1234.partial" / "draft").mkdir(parents=True)
+    before = tmp_path.stat().st_ino
+    save_model(model := small_model(), tmp_path)
+    assert tmp_path.stat().st_ino == before
+    assert {entry.name for entry in tmp_path.iterdir()} == {"lasar.json", "lasar.safetensors", "reasoner"}
+    assert_close(streamed_logits(load_model(tmp_path), 1), streamed_logits(model, 1))
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_ctrl_c_while_a_folder_is_filled_leaves_it_empty(tmp_path, monkeypatch, moves):
+    rename, calls = Path.rename, count()
+
+    def interrupted(source, target):
+        assert not (tmp_path / "lasar.json").exists()
+        if next(calls) == moves:
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        save_model(small_model(), tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(8, r"do not fit its config\.json, starting with .*mlp"), ("8", "wrong setting.*intermediate")],
+)
+def test_an_edited_reasoner_is_refused_by_name(saved, value, message):
+    file = saved / "reasoner/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"intermediate_size": value}))
+    with pytest.raises(ValueError, match=message):
+        load_model(saved)
+
+
+def test_the_digest_that_jobs_resume_by_never_changes():
+    assert checkpoint_digest(Path(__file__).with_name("checkpoint-format-1")) == "82d282f8ad1a58ef"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -147,8 +190,12 @@ def test_an_agent_loaded_in_inference_mode_works_outside_it(saved):
 
 
 def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):
-    with pytest.raises(FileNotFoundError, match="not a LASAR checkpoint"):
-        load_model(tmp_path)
+    shutil.copytree(saved, tmp_path / "checkpoint")
+    for path, message in [(tmp_path, "checkpoint does"), (saved / "lasar.json", "is a file"), ("a/b", "hub name")]:
+        with pytest.raises(FileNotFoundError, match=f"not a LASAR checkpoint: .*{message}"):
+            load_model(path)
+    with pytest.raises(ValueError, match="no device 'gpu'"):
+        Agent.from_pretrained(saved, "gpu")
     with pytest.raises(ValueError, match="'int8' or 'nf4', got 'fp4'"):
         load_model(saved, quantization="fp4")
 

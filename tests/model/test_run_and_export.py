@@ -117,6 +117,27 @@ def test_run_names_a_mistake_in_one_line_before_any_work(checkpoint, tmp_path, m
     assert not out and message in error and error.count("\n") == 1
 
 
+def test_mistakes_are_refused_before_torch_is_imported(checkpoint, tmp_path):
+    mistakes = [
+        ["run", "absent", "absent.mp4", "--ask", "what?"],
+        ["run", str(checkpoint), "absent.mp4", "--ask", "what?"],
+        ["run", str(checkpoint), "absent.mp4", "--ask", " "],
+        ["export", "absent", "--out", "out"],
+        ["export", str(checkpoint), "--out", str(checkpoint)],
+    ]
+    program = (
+        f"import sys; from lasar.cli import main; assert all(map(main, {mistakes})); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_run_names_the_words_that_a_small_vocabulary_lacks(checkpoint, tmp_path, capsys):
+    Image.new("RGB", (1, 1)).save(tmp_path / "one.png")
+    assert lasar("run", checkpoint, tmp_path, "--ask", "what colour was the couch?", "--options", "red") == 0
+    out, error = capsys.readouterr()
+    assert out.endswith("A: red\n") and error.startswith("lasar run: this checkpoint does not know 'couch'")
+
+
 def test_options_need_their_question(capsys):
     with pytest.raises(SystemExit):
         lasar("run", "checkpoint", "video", "--options", "red", "--ask", "what colour?")

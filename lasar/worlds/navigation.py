@@ -7,9 +7,9 @@ import math
 from functools import lru_cache
 
 import numpy as np
-from numba import njit
 
 from lasar.worlds.interface import NoPath
+from lasar.worlds.jit import jit
 
 CELL = 0.1
 PERSONAL_SPACE = 0.35  # The expert keeps this far from obstacles where it can.
@@ -69,7 +69,7 @@ class FloorMap:
         return costs
 
 
-@njit(cache=True)
+@jit()
 def _clearance(obstacles: np.ndarray, x: float, z: float) -> float:
     nearest = np.inf
     for k in range(len(obstacles)):
@@ -86,7 +86,7 @@ def _clearance_grid(rooms: np.ndarray, obstacles: np.ndarray) -> np.ndarray:
     return grid
 
 
-@njit(cache=True)
+@jit()
 def _stamp(grid: np.ndarray, obstacles: np.ndarray) -> None:
     for k in range(len(obstacles)):
         x0, z0, x1, z1 = obstacles[k, 0], obstacles[k, 1], obstacles[k, 2], obstacles[k, 3]
@@ -95,7 +95,7 @@ def _stamp(grid: np.ndarray, obstacles: np.ndarray) -> None:
                 grid[i, j] = min(grid[i, j], max(x0 - i * CELL, i * CELL - x1, z0 - j * CELL, j * CELL - z1))
 
 
-@njit(cache=True, error_model="numpy")
+@jit(error_model="numpy")
 def _first_hit(obstacles: np.ndarray, margin: float, x: float, z: float, dx: float, dz: float) -> tuple[float, int]:
     """The share of a move that is made before it comes within `margin` of an obstacle, and the axis that it hits."""
     share, axis = 1.0, 0
@@ -114,7 +114,7 @@ _BEHIND = np.array([(0, -1), (-1, -2), (-1, -1), (-1, 0), (-1, 1), (-1, 2), (-2,
 _STRIDES = CELL * np.hypot(*_BEHIND.T)
 
 
-@njit(cache=True)
+@jit()
 def _spread(costs: np.ndarray, toll: np.ndarray, x: float, z: float) -> None:
     """Fills in each cell's cost to (x, z), by scanning back and forth until nothing improves."""
     rows, columns = costs.shape
@@ -139,7 +139,7 @@ def _spread(costs: np.ndarray, toll: np.ndarray, x: float, z: float) -> None:
         sign = -sign
 
 
-@njit(cache=True)
+@jit()
 def _descend(costs: np.ndarray, x: float, z: float, goal_x: float, goal_z: float) -> np.ndarray:
     """The path [N, 2] from (x, z) down the costs to the goal; empty if there is none."""
     path = np.empty((costs.size, 2))
@@ -163,7 +163,7 @@ def _descend(costs: np.ndarray, x: float, z: float, goal_x: float, goal_z: float
     return path[: count + 1 if count > 1 else 0]
 
 
-@njit(cache=True)
+@jit()
 def _farthest_visible(obstacles: np.ndarray, margin: float, path: np.ndarray, origin: int) -> int:
     x, z = path[origin, 0], path[origin, 1]
     for index in range(len(path) - 1, origin + 1, -1):
@@ -172,7 +172,7 @@ def _farthest_visible(obstacles: np.ndarray, margin: float, path: np.ndarray, or
     return origin + 1
 
 
-@njit(cache=True)
+@jit()
 def _taut_length(obstacles: np.ndarray, margin: float, path: np.ndarray) -> float:
     length, index = 0.0, 0
     while index < len(path) - 1:

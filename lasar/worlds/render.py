@@ -3,12 +3,12 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from lasar.embodiment import Embodiment
 from lasar.worlds.catalogue import Pattern
 from lasar.worlds.house import House
 from lasar.worlds.interface import Pose, View
+from lasar.worlds.jit import jit
 
 NEAR, FAR = 0.01, 1000.0
 
@@ -31,7 +31,7 @@ def render(house: House, body: Embodiment, pose: Pose) -> View:
     return View(*_render(house.boxes, house.surfaces, camera, focal, body.image_height, body.image_width))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@jit(fastmath=True, error_model="numpy")
 def _render(
     boxes: np.ndarray, surfaces: np.ndarray, camera: np.ndarray, focal: float, height: int, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -92,7 +92,7 @@ def _render(
     return rgb, depth, objects, regions
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@jit(fastmath=True, error_model="numpy")
 def _cover(
     boxes: np.ndarray, box: int, camera: np.ndarray, focal: float, height: int, width: int, corners: np.ndarray
 ) -> tuple[int, int, int, int]:
@@ -120,7 +120,7 @@ def _cover(
     return (u0, u1, v0, v1) if u0 < u1 and v0 < v1 else (0, 0, 0, 0)
 
 
-@njit(cache=True, fastmath=True)
+@jit(fastmath=True)
 def texture(pattern: int, across: float, up: float) -> float:
     """The brightness of a pattern at a point of a surface. The offsets keep `int` away from zero."""
     if pattern == Pattern.TILES.value:

@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 
@@ -17,6 +18,7 @@ from lasar.worlds import (
     generate_house,
     pixel_labels,
 )
+from lasar.worlds.jit import jit
 
 BODY = Embodiment(image_height=32, image_width=32)
 
@@ -99,3 +101,10 @@ def test_pixel_labels_name_what_each_pixel_shows(houses):
         expected = (scene.objects[index].category, scene.objects[index].colour) if index >= 0 else ("none", "none")
         assert (CATEGORY_CLASSES[labels.category[t, v, u]], COLOUR_CLASSES[labels.colour[t, v, u]]) == expected
         assert ROOM_CLASSES[labels.room[t, v, u]] == scene.regions[views[t].regions[v, u]].name
+
+
+def test_code_is_compiled_where_numba_has_no_place_for_its_cache():
+    nowhere = eval("lambda x: x + 1")  # which has no file, and so no folder to cache beside
+    with pytest.raises(RuntimeError, match="cannot cache"):
+        numba.njit(cache=True)(nowhere)
+    assert jit()(nowhere)(1) == 2

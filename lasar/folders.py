@@ -10,6 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lasar.records import parse_json
+
 PARTIAL = ".partial"  # ends the name of a file that is still being written
 
 
@@ -22,8 +24,13 @@ def atomically(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):  # a full disk names no file
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -33,18 +40,17 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     """The file's value, in whichever Unicode encoding it was saved."""
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    return parse_json(path.read_bytes(), path)
 
 
 def claim(folder: Path) -> None:
     """Make a new or empty folder now, so that a bad one fails before the work and not after it."""
-    if folder.exists() and (not folder.is_dir() or any(path.suffix != PARTIAL for path in folder.iterdir())):
-        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+    _require_empty(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    TemporaryFile(dir=folder).close()  # proves that it can be written to
+    try:
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from error
 
 
 @contextmanager
@@ -70,14 +76,35 @@ def sweep(folder: Path) -> None:
 
 def claim_or_resume(record: Path, settings: Mapping[str, Any]) -> None:
     """Claim the folder of `record` for a job with these JSON `settings`, unless it already holds that very job."""
-    if not record.exists():
+    if record.exists():
+        _require_same(record, _read_settings(record), settings)
+    else:
         claim(record.parent)
         write_json(record, settings)
-        return
-    earlier, now = read_json(record), json.loads(json.dumps(settings))
-    if not isinstance(earlier, dict):
+
+
+def require_resumable(record: Path, settings: Mapping[str, Any]) -> None:
+    """What `claim_or_resume` would refuse, judged by those of the settings that are quick to know. Writes nothing."""
+    if record.exists():
+        earlier = _read_settings(record)
+        _require_same(record, {key: earlier.get(key) for key in settings}, settings)
+    else:
+        _require_empty(record.parent)
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(path.suffix != PARTIAL for path in folder.iterdir())):
+        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+
+
+def _read_settings(record: Path) -> dict[str, Any]:
+    if not isinstance(settings := read_json(record), dict):
         raise ValueError(f"{record} must hold a JSON object")
-    if difference := next(_differences(earlier, now), None):
+    return settings
+
+
+def _require_same(record: Path, earlier: dict[str, Any], now: Mapping[str, Any]) -> None:
+    if difference := next(_differences(earlier, json.loads(json.dumps(now))), None):
         raise FileExistsError(
             f"{record.parent} holds other work, whose {difference}: "
             "repeat its settings to resume it, or choose another --out"

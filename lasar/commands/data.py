@@ -57,7 +57,7 @@ def run(options: Namespace) -> int:
         from lasar.mindcraft.export import export_houses
 
         refuse(options, "with --as-vlnce", "image_size", "questions", "detours", *SCANS)
-        print(f"--vlnce {export_houses(_houses(options), options.out)} --scenes {options.out / 'scenes'}")
+        print(f"--vlnce {export_houses(_houses(options), options.out, workers)} --scenes {options.out / 'scenes'}")
         return 0
     else:
         suite = _scans(options) if options.vlnce else _houses(options)
@@ -82,13 +82,10 @@ def _houses(options: Namespace) -> "Houses":
 
 
 def _scans(options: Namespace) -> "Suite":
-    from lasar.mindcraft.vlnce import read_routes
-
     refuse(options, "with --vlnce", "split", "seed", "body")
-    body = None
-    if options.image_size:
-        body = _body(next(iter(read_routes(options.vlnce).values())).benchmark, options.image_size)
-    return open_scans(options, body)
+    scans = open_scans(options, None)
+    scans.embodiment = _body(scans.benchmark, options.image_size)
+    return scans
 
 
 def _body(benchmark: str | None, size: tuple[int, int] | None) -> "Embodiment":

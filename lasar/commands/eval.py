@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lasar.commands.score import as_table
 from lasar.options import SCANS, add_scan_arguments, given, open_scans, refuse
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 SUMMARY = "score a checkpoint against blind baselines and the expert, in generated houses or on a benchmark"
 
 EPISODES = 200
-JOB = "blind", "training_data", "questions", "multiple_choice", "max_steps", "batch_size", "workers"
+MODEL, JOB = ("device", "quantization"), ("blind", "training_data", "questions", "max_steps", "batch_size", "workers")
+ROLLOUTS = "episodes", "replay", "split", "seed", *JOB, *SCANS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,24 +42,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--vsibench", type=Path, metavar="FILE", help="its questions, as Parquet or JSON Lines")
     add("--videos", type=Path, metavar="DIR", help="the folder that holds DATASET/SCENE_NAME.mp4")
     add("--fps", type=float, help="frames to take from each second of a video (default: 2)")
+    add = parser.add_argument_group("recorded episodes, in place of rollouts; takes --multiple-choice").add_argument
+    add("--store", type=Path, metavar="STORE", help="ask its questions along its walks, as for the published MindCraft")
 
 
 def run(options: Namespace) -> int:
     if options.vsibench:
         return _run_vsibench(options)
     refuse(options, "without --vsibench", "videos", "fps")
+    if options.store:
+        return _run_store(options)
     refuse(options, *(("with --vlnce", "split", "seed") if options.vlnce else ("without --vlnce", *SCANS)))
 
     from lasar.evaluation.job import Evaluation, require_readable
     from lasar.mindcraft import Houses
-    from lasar.model.checkpoint import load_config
+    from lasar.model import load_config
 
     body, episodes = load_config(options.checkpoint).embodiment, options.episodes
     scans = open_scans(options, body) if options.vlnce else None
     suite = scans or Houses(
         options.split or "test", body, EPISODES if episodes is None else episodes, options.seed or 0
     )
-    job = Evaluation(options.checkpoint, suite, options.out, **given(options, *JOB, "quantization", "device"))
+    job = Evaluation(options.checkpoint, suite, options.out, **given(options, *JOB, *MODEL, "multiple_choice"))
     if options.replay not in (None, *job.task_ids):
         raise ValueError(f"there is no episode {options.replay!r} to replay; the first is {job.task_ids[0]!r}")
     if scans:
@@ -105,15 +111,24 @@ def _score(job: "Evaluation", rollouts: list["Rollout"]) -> None:
 
 
 def _run_vsibench(options: Namespace) -> int:
-    from lasar.evaluation.vsibench import evaluate
-
-    refuse(options, "with --vsibench", "episodes", "replay", "split", "seed", *JOB, *SCANS)
+    refuse(options, "with --vsibench", "store", "multiple_choice", *ROLLOUTS)
     if options.videos is None:
         raise ValueError("--vsibench needs --videos, the folder that holds DATASET/SCENE_NAME.mp4")
-    settings = given(options, "device", "quantization", "fps")
-    scores = evaluate(options.checkpoint, options.vsibench, options.videos, options.out, **settings)
-    for task, value in scores.items():
-        if isinstance(value, float):
-            print(f"{100 * value:5.1f}  {task}")
+
+    from lasar.evaluation.watching import evaluate_vsibench
+
+    files = options.checkpoint, options.vsibench, options.videos, options.out
+    print(as_table(evaluate_vsibench(*files, **given(options, *MODEL, "fps"))))
     print(f"The predictions: {options.out / 'predictions.jsonl'}")
+    return 0
+
+
+def _run_store(options: Namespace) -> int:
+    refuse(options, "with --store", *ROLLOUTS)
+
+    from lasar.evaluation.watching import evaluate_store
+
+    files = options.checkpoint, options.store, options.out
+    print(as_table(evaluate_store(*files, **given(options, *MODEL, "multiple_choice"))))
+    print(f"The answers: {options.out / 'answers.jsonl'}")
     return 0

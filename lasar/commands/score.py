@@ -9,7 +9,6 @@ from typing import Any
 
 SUMMARY = "score anybody's predictions, with no model or simulator"
 IDS_SHOWN = 10
-METRES = "ne", "path_length"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--scenes", type=Path, metavar="DIR", help="the folder that holds mp3d: adds the geodesic metrics (habitat-sim)"
     )
     vlnce.add_argument("--language", action="append", metavar="CODE", help="of RxR's instructions; may repeat")
-    vsibench = add("vsibench", "score answers to VSI-Bench", "JSON Lines of id and prediction")
+    vsibench = add("vsibench", "score answers to VSI-Bench", "JSON Lines, or a JSON array, of id and prediction")
     vsibench.add_argument("--questions", type=Path, metavar="F", required=True, help="Parquet or JSON Lines")
     answers = "answers.jsonl from lasar eval, or the published evaluation's predictions_chunk_*.json"
     add("mindcraft", "score answers to MindCraft", answers, nargs="+", action="extend")
@@ -40,7 +39,7 @@ def run(options: Namespace) -> int:
         scores = _score(options)
     finally:
         gc.enable()
-    print(json.dumps(scores) if options.json else _table(scores))
+    print(json.dumps(scores) if options.json else as_table(scores))
     if options.benchmark == "vlnce" and not options.scenes and not options.json:
         print("ne, os, sr, spl and sdtw are measured along the floor: they need --scenes.")
     return 0
@@ -61,13 +60,15 @@ def _score(options: Namespace) -> Mapping[str, Any]:
     return answers.score_files(options.predictions)
 
 
-def _table(scores: Mapping[str, Any]) -> str:
+def as_table(scores: Mapping[str, Any]) -> str:
+    from lasar.evaluation.protocol import METRES
+
     numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
     width, lines = max(map(len, numbers)), []
     for name, value in numbers.items():
         shown = f"{value:,}" if isinstance(value, int) else f"{value:.2f} m" if name in METRES else f"{value:.1%}"
         lines.append(f"{name:<{width}}  {shown:>8}")
-    if missing := scores["missing_ids"]:
+    if missing := scores.get("missing_ids"):
         more = f" and {len(missing) - IDS_SHOWN:,} more" if missing[IDS_SHOWN:] else ""
         lines.append(f"Counted as failures, for they have no prediction: {', '.join(missing[:IDS_SHOWN])}{more}.")
     return "\n".join(lines)

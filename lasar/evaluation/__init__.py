@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lasar.evaluation.baselines import BlindPriors, compare
+    from lasar.evaluation.baselines import BlindPriors
+    from lasar.evaluation.comparison import compare
     from lasar.evaluation.metrics import Scores, is_success, ndtw, score
     from lasar.evaluation.outcomes import Answer, Rollout
     from lasar.evaluation.policies import Navigator
@@ -26,7 +27,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "baselines": ("BlindPriors", "compare"),
+    "baselines": ("BlindPriors",),
+    "comparison": ("compare",),
     "metrics": ("Scores", "is_success", "ndtw", "score"),
     "outcomes": ("Answer", "Rollout"),
     "policies": ("Navigator",),

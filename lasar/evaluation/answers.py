@@ -11,12 +11,13 @@ from typing import Any
 from lasar.evaluation.metrics import Scores, answer_ratios, pool
 from lasar.evaluation.outcomes import Answer, normalise
 from lasar.folders import atomically
-from lasar.mindcraft.published import read_query
+from lasar.mindcraft.published import as_text, read_query
 from lasar.mindcraft.typed_json import checked
-from lasar.records import Record, places_by_id, read_document, read_json_lines, read_unzipped
+from lasar.records import Placed, Record, by_id, is_null, read_values, records_in
 
 # All that the published evaluation keeps of a query on which the model failed, beside its type.
 FAILED = {"query_timestep": 0, "question": "", "ground_truth_answer": "?"}
+_LETTERED = re.compile(r"\(?([a-z])(?:[).:](?: (.+))?)?")
 
 
 @dataclass(frozen=True)
@@ -36,33 +37,26 @@ def write_answers(path: Path, episodes: Iterable[tuple[str, Sequence[Answer], bo
 
 def score_files(paths: Sequence[Path]) -> Scores:
     """Also takes the same episodes as JSON arrays, as the published evaluation writes them."""
-    records = {place: record for path in paths for place, record in _read_records(path).items()}
+    records = (record for path in paths for record in records_in(read_values(path)))
     episodes, missing = [], []
-    for name, place in sorted(places_by_id(records, "episode_id").items()):
-        episode: _Episode = checked(_Episode, records[place], place)
-        numbered = {
-            f"{place}, prediction {number + 1}": {"query_idx": number, **fields}
+    for name, (place, record) in sorted(by_id(records, "episode_id").items()):
+        episode: _Episode = checked(_Episode, record, place)
+        numbered = (
+            Placed(f"{place}, prediction {number + 1}", {"query_idx": number, **fields})
             for number, fields in enumerate(episode.predictions)
-        }
+        )
         answers = []
-        for index, where in places_by_id(numbered, "query_idx").items():
+        for index, (where, fields) in by_id(numbered, "query_idx").items():
             try:
-                answers.append(_answer(numbered[where], episode.scene_id or name, name))
+                answers.append(_answer(fields, episode.scene_id or name, name))
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
-            if numbered[where].get("predicted_answer") is None:
+            if is_null(fields.get("predicted_answer")):
                 missing.append(f"{name}/{index}")
         episodes.append((answers, episode.success))
     if not (count := sum(len(answers) for answers, _ in episodes)):
         raise ValueError(f"there is no prediction in {', '.join(map(str, paths))}")
     return pool(answer_ratios(episodes)) | {"questions": count, "missing": len(missing), "missing_ids": missing}
-
-
-def _read_records(path: Path) -> dict[str, Record]:
-    if not re.match(rb"[^[{]*\[", read_unzipped(path)):
-        return read_json_lines(path)
-    episodes = checked(list[dict[str, Any]], read_document(path), path)
-    return {f"{path}, episode {number}": episode for number, episode in enumerate(episodes, start=1)}
 
 
 def _fields(number: int, answer: Answer) -> Record:
@@ -84,7 +78,7 @@ def _answer(fields: Record, scene: str, episode: str) -> Answer:
     query = read_query(
         FAILED | fields if "error" in fields else fields, scene, episode, answer_key="ground_truth_answer"
     )
-    text = "" if (said := fields.get("predicted_answer")) is None else str(said)
+    text = "" if is_null(said := fields.get("predicted_answer")) else as_text(said, "predicted_answer")
     if not normalise(query.answer):
         raise ValueError("its ground_truth_answer is empty")
     if type(is_held_out := fields.get("held_out", False)) is not bool:
@@ -97,7 +91,8 @@ def _answer(fields: Record, scene: str, episode: str) -> Answer:
 
 def _option_meant(text: str, options: Sequence[str]) -> str:
     """The option that "B", "(B)" or "B. kitchen" picks. Any other text stands, as does a letter with other words."""
-    for letter, option in zip(ascii_lowercase, options, strict=False):
-        if re.fullmatch(rf"\(?{letter}([).:]( {re.escape(normalise(option))})?)?", normalise(text)):
+    if match := _LETTERED.fullmatch(normalise(text)):
+        option = dict(zip(ascii_lowercase, options, strict=False)).get(match[1])
+        if option is not None and match[2] in (None, normalise(option)):
             return option
     return text

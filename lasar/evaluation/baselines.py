@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from lasar.embodiment import Action, Embodiment
 from lasar.evaluation.metrics import Scores, score
 from lasar.evaluation.outcomes import Answer, Rollout, measure
+from lasar.evaluation.protocol import require_same_body
 from lasar.evaluation.reader import InstructionReader
-from lasar.evaluation.rollouts import QUESTIONS, require_same_body, retrace, roll_out
 from lasar.mindcraft import Episode, Task, Walk
 from lasar.mindcraft.queries import TEMPLATES
-from lasar.mindcraft.tasks import MAX_STEPS
-from lasar.model import ModelConfig, Stream
+from lasar.model import ModelConfig
 from lasar.worlds import Simulator
 from lasar.worlds.interface import NoPath
 
@@ -85,37 +84,6 @@ class BlindPriors:
     def instruction_answer(self, asked: Answer, instruction: str) -> str:
         """What the instruction and the step's number suggest, or else the most common answer."""
         return self._reader.guess(instruction, asked.query, asked.options) or self.common_answer(asked)
-
-
-def compare(
-    rollouts: Sequence[Rollout],
-    tasks: Sequence[tuple[Simulator, Task]],
-    priors: BlindPriors,
-    *,
-    blind: Stream | None = None,
-    questions: int = QUESTIONS,
-    max_steps: int = MAX_STEPS,
-) -> Scores:
-    """The contents of `metrics.json`: the scores of the agent, the blind baselines and the expert on the same tasks.
-
-    The answering baselines are scored on the very questions that the agent was asked. `blind` is an agent that was
-    trained without images. `questions` and `max_steps` are what `roll_out` was given.
-    """
-    if sorted(rollout.episode.task.id for rollout in rollouts) != sorted(task.id for _, task in tasks):
-        raise ValueError("The rollouts must be of the given tasks, one each.")
-    if not priors:
-        raise ValueError("The priors hold no training episodes, so every baseline would score nothing.")
-    contenders: dict[str, Iterable[Rollout]] = {AGENT: rollouts}
-    for name, rule in walking_rules(priors).items():
-        contenders[name] = [follow(rule, simulator, task, max_steps) for simulator, task in tasks]
-    if blind is not None:
-        require_blind(blind.model.config, tasks[0][0].embodiment)
-        has_options = any(asked.options for rollout in rollouts for asked in rollout.answers)
-        contenders[NO_IMAGES] = roll_out(
-            blind, tasks, questions=questions, multiple_choice=has_options, max_steps=max_steps, keep_frames=False
-        )
-        contenders[SAME_QUESTIONS] = retrace(blind, rollouts)
-    return tabulate(contenders, priors)
 
 
 def tabulate(contenders: Mapping[str, Iterable[Rollout]], priors: BlindPriors | None) -> Scores:

@@ -2,24 +2,25 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from lasar.embodiment import Action
 from lasar.evaluation.outcomes import Answer, Rollout
 from lasar.mindcraft import QueryType
 from lasar.mindcraft.queries import RETROSPECTIVE
 from lasar.worlds import Point
+from lasar.worlds.jit import jit
 
 SUCCESS_DISTANCE = 3.0
-RESAMPLES = 1000
+RESAMPLES, RESAMPLES_AT_ONCE = 1000, 20
 
 Scores = dict[str, Any]
 Ratio = tuple[float, float]  # one episode's part of a metric's numerator and denominator
+Points = Sequence[Point] | np.ndarray
 
 
 def is_success(rollout: Rollout) -> bool:
@@ -27,10 +28,15 @@ def is_success(rollout: Rollout) -> bool:
     return rollout.episode.actions[-1] == Action.STOP and rollout.distances[-1] < SUCCESS_DISTANCE
 
 
-def ndtw(path: Sequence[Point], reference: Sequence[Point]) -> float:
-    """Normalised dynamic time warping, exact. A turn on the spot adds no point to the path."""
-    gaps = np.linalg.norm(np.array(_without_pauses(path), float)[:, None] - np.array(reference, float), axis=2)
-    return math.exp(-_warp(gaps) / (SUCCESS_DISTANCE * len(reference)))
+def ndtw(path: Points, reference: Points) -> float:
+    """Normalised dynamic time warping, exact. As in VLN-CE, the path loses its pauses and the reference keeps them."""
+    return math.exp(-_warp(without_pauses(path), _as_array(reference)) / (SUCCESS_DISTANCE * len(reference)))
+
+
+def without_pauses(path: Points) -> np.ndarray:
+    """[N, 3], where a turn on the spot adds no point."""
+    points = _as_array(path)
+    return points[np.concatenate(([True], (points[1:] != points[:-1]).any(1)))]
 
 
 def score(rollouts: Iterable[Rollout], *, navigation: bool = True) -> Scores:
@@ -49,23 +55,24 @@ def score(rollouts: Iterable[Rollout], *, navigation: bool = True) -> Scores:
 
 def pool(rows: Sequence[dict[str, Ratio]]) -> Scores:
     """The scores of episodes that each have a row. A metric that nothing counts towards is left out."""
-    draws = np.random.default_rng(0).multinomial(len(rows), np.full(len(rows), 1 / len(rows)), RESAMPLES).astype(float)
+    names = dict.fromkeys(name for row in rows for name in row)
+    parts = np.array([[row.get(name, (0, 0)) for row in rows] for name in names], float)  # [metrics, episodes, 2]
+    random, evenly = np.random.default_rng(0), np.full(len(rows), 1 / len(rows))
+    draws = (random.multinomial(len(rows), evenly, RESAMPLES_AT_ONCE) for _ in range(RESAMPLES // RESAMPLES_AT_ONCE))
+    resampled = np.concatenate([counts.astype(float) @ parts for counts in draws], axis=1)
     scores: Scores = {}
     intervals = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        parts = np.array([row.get(name, (0, 0)) for row in rows], float)
-        if parts[:, 1].any():
-            scores[name] = float(parts[:, 0].sum() / parts[:, 1].sum())
-            above, below = (draws @ parts).T
+    for name, part, (above, below) in zip(names, parts, resampled.mT, strict=True):
+        if part[:, 1].any():
+            scores[name] = float(part[:, 0].sum() / part[:, 1].sum())
             intervals[name] = np.quantile(above[below > 0] / below[below > 0], (0.025, 0.975)).tolist()
     return scores | {"episodes": len(rows), "intervals": intervals}
 
 
-def navigation_ratios(
-    path: Sequence[Point], reference: Sequence[Point], distances: Sequence[float], stopped: bool
-) -> dict[str, Ratio]:
+def navigation_ratios(path: Points, reference: Points, distances: Sequence[float], stopped: bool) -> dict[str, Ratio]:
     """One walk's row. `distances` are geodesic, from each point of the path to the goal, or empty if not known."""
-    length, fidelity = sum(itertools.starmap(math.dist, itertools.pairwise(path))), ndtw(path, reference)
+    path = _as_array(path)
+    length, fidelity = sum(itertools.starmap(math.dist, itertools.pairwise(path.tolist()))), ndtw(path, reference)
     row: dict[str, Ratio] = {"path_length": (length, 1), "ndtw": (fidelity, 1)}
     if not distances:
         return row
@@ -81,59 +88,75 @@ def navigation_ratios(
 
 def answer_ratios(episodes: Sequence[tuple[Sequence[Answer], bool | None]]) -> list[dict[str, Ratio]]:
     """A row for each episode's answers, and whether it was a success, where that is known."""
-    earlier: dict[str, list[Answer]] = defaultdict(list)
+    earlier: Counter[tuple[object, ...]] = Counter()
     return [_answering(answers, success) | _consistency(answers, earlier) for answers, success in episodes]
 
 
 def _navigation(rollout: Rollout) -> dict[str, Ratio]:
-    episode = rollout.episode
-    path, reference = [pose.position for pose in episode.poses], _without_pauses(episode.task.reference)
+    episode, task = rollout.episode, rollout.episode.task
+    path, reference = [pose.position for pose in episode.poses], task.locations or without_pauses(task.reference)
     return navigation_ratios(path, reference, rollout.distances, episode.actions[-1] == Action.STOP)
 
 
 def _answering(answers: Sequence[Answer], success: bool | None) -> dict[str, Ratio]:
-    familiar = [answer for answer in answers if not answer.is_held_out]
-    erred = success is not None and any(not answer.is_correct for answer in familiar)
+    familiar = [(answer.query.type, answer.is_correct) for answer in answers if not answer.is_held_out]
+    accuracy = _share([mark for _, mark in familiar])
+    erred = success is not None and accuracy[0] < accuracy[1]
     return {
-        "qa_acc": _accuracy(familiar),
-        "qa_acc_held_out": _accuracy(answer for answer in answers if answer.is_held_out),
-        **{f"qa_acc_{kind}": _accuracy(a for a in familiar if a.query.type == kind) for kind in QueryType},
-        "gca": _accuracy(familiar if success else ()),
+        "qa_acc": accuracy,
+        "qa_acc_held_out": _share([answer.is_correct for answer in answers if answer.is_held_out]),
+        **{f"qa_acc_{kind}": _share([mark for of, mark in familiar if of == kind]) for kind in QueryType},
+        "gca": accuracy if success else (0, 0),
         "sr_at_wa": (bool(success) and erred, erred),
     }
 
 
 def _without_recall(rollout: Rollout) -> dict[str, Ratio]:
     asked = rollout.answers_without_recall
-    return {f"qa_acc_{kind}_no_recall": _accuracy(a for a in asked if a.query.type == kind) for kind in RETROSPECTIVE}
+    return {
+        f"qa_acc_{kind}_no_recall": _share([answer.is_correct for answer in asked if answer.query.type == kind])
+        for kind in RETROSPECTIVE
+    }
 
 
-def _accuracy(answers: Iterable[Answer]) -> Ratio:
-    marks = [answer.is_correct for answer in answers]
+def _share(marks: Sequence[bool]) -> Ratio:
     return sum(marks), len(marks)
 
 
-def _consistency(answers: Sequence[Answer], earlier: dict[str, list[Answer]]) -> dict[str, Ratio]:
-    """Agreeing pairs of answers about one fact. Adds to `earlier`: a pair across episodes counts in the later one."""
-    agreements: dict[str, list[bool]] = {"cmc": [], "cmc_held_out": []}
+def _consistency(answers: Sequence[Answer], earlier: Counter[tuple[object, ...]]) -> dict[str, Ratio]:
+    """Agreeing pairs of answers about one fact. Adds to `earlier`: a pair across episodes counts in the later one.
+
+    Pairs are counted and not listed, as thousands of a scan's episodes may ask one fact. `earlier` counts answers by
+    (fact, is_held_out, wording, what was said), where None stands for any.
+    """
+    agreeing, pairs = [0, 0], [0, 0]  # by whether either wording is held out
     for answer in answers:
-        for other in earlier[answer.query.fact]:
-            if answer.question != other.question:
-                name = "cmc_held_out" if answer.is_held_out or other.is_held_out else "cmc"
-                agreements[name].append(answer.said == other.said != "")
-        earlier[answer.query.fact].append(answer)
-    return {name: (sum(pairs), len(pairs)) for name, pairs in agreements.items()}
+        fact, wording, said = answer.query.fact, answer.question, answer.said
+        for other in (False, True):
+            if count := earlier.get((fact, other, None, None)):
+                either = answer.is_held_out or other
+                pairs[either] += count - earlier[fact, other, wording, None]
+                if said:
+                    agreeing[either] += earlier[fact, other, None, said] - earlier[fact, other, wording, said]
+        earlier.update(itertools.product([fact], [answer.is_held_out], [wording, None], [said, None]))
+    return {"cmc": (agreeing[False], pairs[False]), "cmc_held_out": (agreeing[True], pairs[True])}
 
 
-def _without_pauses(path: Sequence[Point]) -> list[Point]:
-    return [point for point, _ in itertools.groupby(path)]
+def _as_array(path: Points) -> np.ndarray:
+    points = np.ascontiguousarray(path, float)
+    if not len(points) or points.shape[1:] != (3,) or not np.isfinite(points).all():
+        raise ValueError("A path must be one or more points, each of three finite numbers.")
+    return points
 
 
-@njit(cache=True)
-def _warp(gaps: np.ndarray) -> float:
-    costs = np.full((gaps.shape[0] + 1, gaps.shape[1] + 1), np.inf)
-    costs[0, 0] = 0
-    for i in range(gaps.shape[0]):
-        for j in range(gaps.shape[1]):
-            costs[i + 1, j + 1] = gaps[i, j] + min(costs[i, j], costs[i, j + 1], costs[i + 1, j])
-    return costs[-1, -1]
+@jit()
+def _warp(path: np.ndarray, reference: np.ndarray) -> float:
+    """The cost of the cheapest warping. It keeps one row of the table."""
+    costs = np.full(len(reference) + 1, np.inf)
+    for i in range(len(path)):
+        diagonal = np.inf if i else 0.0
+        for j in range(len(reference)):
+            x, y, z = path[i, 0] - reference[j, 0], path[i, 1] - reference[j, 1], path[i, 2] - reference[j, 2]
+            cost = math.sqrt(x * x + y * y + z * z) + min(diagonal, costs[j], costs[j + 1])
+            diagonal, costs[j + 1] = costs[j + 1], cost
+    return costs[-1]

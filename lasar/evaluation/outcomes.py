@@ -24,7 +24,7 @@ class Answer:
 
     @property
     def is_correct(self) -> bool:
-        return self.said == normalise(self.query.answer)
+        return self.said == normalise(self.query.answer) != ""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from PIL import Image
 from lasar.evaluation.charts import Curves, draw_atlas_usage, draw_cognitive_maps, draw_curves
 from lasar.evaluation.metrics import Scores, is_success
 from lasar.evaluation.outcomes import Rollout
+from lasar.evaluation.protocol import METRES
 from lasar.evaluation.replays import choose_replays, ending, floor_plan, shrink
-from lasar.evaluation.tables import CONTENDERS, METRES, TABLES, contenders_of
+from lasar.evaluation.tables import CONTENDERS, TABLES, contenders_of
 from lasar.folders import atomically
 
 MAX_LOSSLESS_PIXELS = 128  # a side; a smaller frame is shown enlarged, where any loss would show

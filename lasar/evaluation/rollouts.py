@@ -7,16 +7,15 @@ from random import Random
 
 import numpy as np
 
-from lasar.embodiment import Action, Embodiment
+from lasar.embodiment import Action
 from lasar.evaluation.outcomes import Answer, Rollout, measure
 from lasar.evaluation.policies import Navigator, OneAgent, StreamBatch
+from lasar.evaluation.protocol import QUESTIONS, require_same_body
 from lasar.mindcraft import Query, Task, Walk
 from lasar.mindcraft.queries import RETROSPECTIVE
 from lasar.mindcraft.tasks import MAX_STEPS
 from lasar.model.stream import Asked, Stream
 from lasar.worlds import Simulator
-
-QUESTIONS = 6
 
 # One episode in one row of a batch. It yields a frame and the action before it, and is sent the next action and m_t.
 Script = Generator[tuple[np.ndarray, Action | None], tuple[Action, np.ndarray | None], Rollout]
@@ -82,11 +81,6 @@ def retrace(blind: Stream, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
         return Rollout(rollout.episode, rollout.distances, answers)
 
     return _play(batch, (partial(script, rollout) for rollout in rollouts))
-
-
-def require_same_body(agent: Embodiment, other: Embodiment, whose: str) -> None:
-    if differences := agent.differences(other):
-        raise ValueError(f"The agent's embodiment is not {whose}: {differences}.")
 
 
 def _play(batch: OneAgent | StreamBatch, waiting: Iterator[Callable[[int], Script]]) -> Iterator[Rollout]:

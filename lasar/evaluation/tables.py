@@ -33,7 +33,6 @@ TABLES = {
         ("sr_at_wa", "SR@WA", "SR in episodes with a wrong answer"),
     ],
 }
-METRES = "ne", "path_length"  # all others are fractions
 HEADLINES = "sr", "spl", "ndtw", "qa_acc", "gca", "cmc", "sr_at_wa"
 
 CONTENDERS = {

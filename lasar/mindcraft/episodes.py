@@ -14,7 +14,7 @@ from lasar.mindcraft.queries import Query
 from lasar.mindcraft.tasks import MAX_STEPS, Split, Task, generate_task
 from lasar.worlds import PixelLabels, Pose, Scene, Simulator, View, pixel_labels
 
-QUESTIONS = 8
+QUESTIONS, MAX_QUESTIONS = 8, 1000
 DETOUR_STEPS = 1, 4
 
 
@@ -59,6 +59,7 @@ class Walk:
         expert: bool = True,
         keep_frames: bool = True,
     ) -> None:
+        check_questions(questions)
         if max_steps < 1:
             raise ValueError(f"max_steps must be at least 1, not {max_steps}.")
         self.simulator, self.task, self.max_steps = simulator, task, max_steps
@@ -119,6 +120,11 @@ class Walk:
             self._advice.append(advice)
 
 
+def check_questions(questions: int) -> None:
+    if not 0 <= questions <= MAX_QUESTIONS:
+        raise ValueError(f"the number of questions an episode must be from 0 to {MAX_QUESTIONS:,}, not {questions}")
+
+
 def demonstrate(walk: Walk, detours: float = 0.0) -> Iterator[View]:
     """The expert takes a walk to its end. Yields what it sees before each step.
 
@@ -126,6 +132,8 @@ def demonstrate(walk: Walk, detours: float = 0.0) -> Iterator[View]:
     """
     if walk.task.goal is None:
         raise ValueError(f"Task {walk.task.id} has no goal for the expert to walk to, as in a benchmark's test split.")
+    if not 0 <= detours <= 1:
+        raise ValueError(f"The chance of a detour must be from 0 to 1, not {detours}.")
     random = Random(f"detours {walk.task.id}")
     detour: list[Action] = []
     while not walk.done:
@@ -146,7 +154,7 @@ def generate_episode(
 ) -> Episode:
     """The expert's walk through a generated task, as in `demonstrate`. `labels` keeps the per-pixel labels."""
     walk = Walk(*generate_task(split, index, embodiment), questions=questions)
-    views = list(demonstrate(walk, detours))
+    views = [view for view in demonstrate(walk, detours) if labels]
     return walk.episode(pixel_labels(walk.simulator.scene, views) if labels else None)
 
 

@@ -1,45 +1,53 @@
 """Writes generated houses and their routes as Matterport3D and VLN-CE lay theirs out."""
 
 import gzip
-import itertools
 import json
 import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lasar.embodiment import Action
-from lasar.folders import atomically, claim_or_resume
+from lasar.folders import atomically, claim_or_resume, holding
 from lasar.mindcraft.suites import Houses
-from lasar.mindcraft.tasks import Task, follow_expert, generate_task
+from lasar.mindcraft.tasks import Task, follow_expert
 from lasar.mindcraft.vlnce import benchmark_of
+from lasar.mindcraft.workers import run_lots, with_progress
 from lasar.worlds import HouseSimulator
-from lasar.worlds.export import export_house
+from lasar.worlds.export import export_house, is_exported
 
 GOAL_RADIUS = 3.0
 WAYPOINT_STEPS = 8  # R2R's waypoints are about 2 m apart.
 
 
-def export_houses(houses: Houses, out: Path) -> Path:
+def export_houses(houses: Houses, out: Path, workers: int = 1) -> Path:
     """Writes `SPLIT/SPLIT.json.gz`, which it returns, its ground truth, and `scenes/mp3d`. Splits may share `out`."""
     benchmark = benchmark_of(houses.embodiment)
     if benchmark is None:
         raise ValueError(f"VLN-CE's files are for R2R's body or RxR's, not for {houses.embodiment}")
-    folder = out / houses.split
-    claim_or_resume(folder / "export.json", {**houses.settings, "benchmark": benchmark, "episodes": houses.episodes})
-    episodes, ground_truth = [], {}
-    for name in itertools.chain.from_iterable(houses.groups):
-        index = int(name.rpartition("-")[2])
-        simulator, task = generate_task(houses.split, index, houses.embodiment)
-        episode, ground_truth[index + 1] = _describe(index + 1, simulator, task)
-        if benchmark == "rxr":
-            episode["episode_id"] = str(index + 1)
-            episode["instruction"] |= {"instruction_id": str(index + 1), "language": "en-US"}
-        export_house(simulator.house, out / "scenes" / episode["scene_id"])
-        episodes.append(episode)
-    stem = houses.split if benchmark == "r2r" else f"{houses.split}_guide"
-    _write(folder / f"{stem}_gt.json.gz", ground_truth)
-    # VLN-CE's own loader insists on a vocabulary.
-    return _write(folder / f"{stem}.json.gz", {"episodes": episodes, "instruction_vocab": {"word_list": []}})
+    record = out / houses.split / "export.json"
+    with holding(record):
+        claim_or_resume(record, {**houses.settings, "benchmark": benchmark, "episodes": houses.episodes})
+        exported = run_lots(partial(_export, houses, out / "scenes"), houses.groups, workers)
+        routes = sorted(with_progress("Exporting", exported, houses.episodes))
+        stem = houses.split if benchmark == "r2r" else f"{houses.split}_guide"
+        _write(record.with_name(f"{stem}_gt.json.gz"), {number: truth for number, _, truth in routes})
+        # VLN-CE's own loader insists on a vocabulary.
+        split = {"episodes": [episode for _, episode, _ in routes], "instruction_vocab": {"word_list": []}}
+        return _write(record.with_name(f"{stem}.json.gz"), split)
+
+
+def _export(houses: Houses, scenes: Path, lot: Sequence[str]) -> Iterator[tuple[int, dict[str, Any], dict[str, Any]]]:
+    for name in lot:
+        number, (simulator, task) = houses.index_of(name) + 1, houses.open(name)
+        episode, truth = _describe(number, simulator, task)
+        if benchmark_of(houses.embodiment) == "rxr":
+            episode["episode_id"] = str(number)
+            episode["instruction"] |= {"instruction_id": str(number), "language": "en-US"}
+        if not is_exported(scene := scenes / episode["scene_id"]):
+            export_house(simulator.house, scene)
+        yield number, episode, truth
 
 
 def _describe(number: int, simulator: HouseSimulator, task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -65,6 +73,6 @@ def _describe(number: int, simulator: HouseSimulator, task: Task) -> tuple[dict[
 
 
 def _write(path: Path, value: object) -> Path:
-    with atomically(path) as partial:
-        partial.write_bytes(gzip.compress(json.dumps(value).encode(), mtime=0))
+    with atomically(path) as draft:
+        draft.write_bytes(gzip.compress(json.dumps(value).encode(), mtime=0))
     return path

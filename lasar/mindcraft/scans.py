@@ -22,7 +22,7 @@ from lasar.mindcraft.vlnce import (
 )
 from lasar.worlds.habitat import HabitatSimulator, require_scenes
 from lasar.worlds.habitat_backend import ANY_DEVICE
-from lasar.worlds.interface import Scene
+from lasar.worlds.interface import Point, Scene
 
 # Other words that instructions use for a category of object.
 SYNONYMS = {
@@ -63,7 +63,9 @@ class Scans:
         if differences := self.embodiment.differences(BODIES[self.benchmark].with_frames_of(self.embodiment)):
             raise ValueError(f"{episodes} is for the {self.benchmark} body, and this is another: {differences}")
         self.has_goals = all(route.goal for route in self.routes.values())
-        self._references = self._read_references(ground_truth or ground_truth_beside(episodes))
+        ground_truth = ground_truth or ground_truth_beside(episodes)
+        experts = read_expert_paths(ground_truth, self.routes) if self.has_goals else {}
+        self._experts = {name: (np.array(expert.locations), len(expert.actions)) for name, expert in experts.items()}
         self._scenes, self._labels, self._gpu = scenes, questions and self.has_goals, render_gpu
         by_scene = defaultdict(list)
         for name, route in self.routes.items():
@@ -81,27 +83,26 @@ class Scans:
         simulator = self._simulator
         if not self.has_goals:
             return simulator, Task(task_id, instruction, route.start)
-        reference = tuple((x, y, z) for x, y, z in self._references[task_id].tolist())
+        reference, locations = _points(self._reference(task_id)), _points(self._experts[task_id][0])
         entered = (room for room in map(simulator.region_at, dict.fromkeys(reference)) if room >= 0)
         rooms = tuple(room for room, _ in itertools.groupby(entered))
         landmarks = find_landmarks(simulator.scene, rooms, instruction)
         # The route's points are where a tripod stood, and this body may not get to each.
         passed = (route.reference_path or ())[1:-1]
         waypoints = tuple(point for point in passed if simulator.distance(route.start_position, point) < math.inf)
-        return simulator, Task(task_id, instruction, route.start, route.goal, reference, rooms, landmarks, waypoints)
+        along = reference, rooms, landmarks, waypoints, locations
+        return simulator, Task(task_id, instruction, route.start, route.goal, *along)
 
-    def _read_references(self, ground_truth: Path) -> dict[str, np.ndarray]:
-        """Each expert's locations, repeated up to its number of steps so that questions fall all along a walk."""
-        references = {}
-        for name, expert in read_expert_paths(ground_truth, self.routes).items() if self.has_goals else ():
-            steps = max(len(expert.actions), len(expert.locations))
-            references[name] = np.array(expert.locations)[np.arange(steps) * len(expert.locations) // steps]
-        return references
+    def _reference(self, task_id: str) -> np.ndarray:
+        """The expert's locations, repeated up to its number of steps so that questions fall all along a walk."""
+        locations, actions = self._experts[task_id]
+        steps = max(actions, len(locations))
+        return locations[np.arange(steps) * len(locations) // steps]
 
     def _digest(self) -> str:
         digest = hashlib.sha256()
         for name, route in self.routes.items():
-            digest.update(repr(route).encode() + (self._references[name].tobytes() if self.has_goals else b""))
+            digest.update(repr(route).encode() + (self._reference(name).tobytes() if self.has_goals else b""))
         return f"{len(self.routes)}, {digest.hexdigest()[:16]}"
 
 
@@ -123,3 +124,7 @@ def find_landmarks(scene: Scene, rooms: Sequence[int], instruction: str) -> tupl
     return tuple(
         index for kinds in named.values() for kind, index in kinds.items() if len(kinds) == rooms_with[kind] == 1
     )
+
+
+def _points(array: np.ndarray) -> tuple[Point, ...]:
+    return tuple((x, y, z) for x, y, z in array.tolist())

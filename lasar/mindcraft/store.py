@@ -22,12 +22,13 @@ from lasar.embodiment import Action, Embodiment
 from lasar.folders import atomically, claim_or_resume, read_json, sweep, write_json
 from lasar.mindcraft.episodes import Episode
 from lasar.mindcraft.queries import Query
-from lasar.mindcraft.typed_json import from_json, to_json
+from lasar.mindcraft.typed_json import checked, from_json, to_json
 from lasar.worlds import Pose
 
 FORMAT_VERSION = 1
 HEADER, INDEX, EPISODES = "store.json", "index.json", "episodes"
 RECORD, FRAME = "episode.json", "frames/{:04d}.png"
+MAX_MEMBER_BYTES = 2**28  # of a record or a frame, unzipped
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Store:
             )
         if not index.is_file():
             raise FileNotFoundError(f"the store {path} is unfinished: repeat its `lasar data` command to resume it")
-        described = from_json(_Header, header.read_bytes(), header)
+        described = checked(_Header, self.settings, header)
         self.embodiment, self.split = described.embodiment, described.split
         self.entries: list[Entry] = from_json(list[Entry], index.read_bytes(), index)
 
@@ -117,17 +118,24 @@ class Store:
 
     def frames(self, index: int, steps: Sequence[int] | None = None) -> np.ndarray:
         """An episode's frames, or only those of `steps`, as uint8 [T, H, W, 3]."""
-        every = range(self.entries[index].steps)
-        wanted = every if steps is None else [every[step] for step in steps]
+        count = self._entry(index).steps
+        if outside := [step for step in (() if steps is None else steps) if not -count <= step < count]:
+            raise IndexError(f"episode {index} of {self.path} has {count} steps, and no step {outside[0]}")
+        wanted = range(count) if steps is None else [step % count for step in steps]
         frames = np.empty((len(wanted), self.embodiment.image_height, self.embodiment.image_width, 3), np.uint8)
         with self._open(index) as archive:
             for frame, step in zip(frames, wanted, strict=True):
                 frame[...] = Image.open(io.BytesIO(archive.read(FRAME.format(step))), formats=["PNG"])
         return frames
 
+    def _entry(self, index: int) -> Entry:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"{self.path} has {len(self):,} episodes, and no episode {index}")
+        return self.entries[index]
+
     @contextmanager
     def _open(self, index: int) -> Iterator[ZipFile]:
-        entry = self.entries[index]
+        entry = self._entry(index)
         with _reading(_file(self.path, entry.number)) as archive:
             if _checksum(archive) != entry.checksum:
                 raise ValueError(f"it is not the episode that {INDEX} lists")
@@ -156,13 +164,27 @@ class StoreWriter:
 
     def write(self, number: int, record: Record, frames: Iterable[np.ndarray]) -> None:
         """Stores an episode, whole or not at all. The same episode always gives the same bytes."""
-        shape = self.embodiment.image_height, self.embodiment.image_width, 3
+        self.write_encoded(number, record, map(self.encode, frames))
+
+    def encode(self, frame: np.ndarray) -> bytes:
+        """A frame as PNG."""
+        frame, shape = np.asarray(frame), (self.embodiment.image_height, self.embodiment.image_width, 3)
+        if frame.dtype != np.uint8 or frame.shape != shape:
+            raise ValueError(f"a frame is {frame.dtype} {frame.shape}, and not uint8 {shape} as the store's are")
+        buffer = io.BytesIO()
+        Image.fromarray(frame).save(buffer, "PNG")
+        return buffer.getvalue()
+
+    def write_encoded(self, number: int, record: Record, pictures: Iterable[bytes]) -> None:
+        """`write`, for frames that `encode` gave."""
+        if number < 0:
+            raise ValueError(f"an episode's number must not be negative, got {number}")
+        if impossible := {*record.actions, *record.advice}.difference(self.embodiment.actions):
+            raise ValueError(f"episode {record.id}: the store's body cannot take the action {impossible.pop()!r}")
         with atomically(_file(self.path, number)) as partial, ZipFile(partial, "w") as archive:
             archive.writestr(_member(RECORD), to_json(Record, record), ZIP_DEFLATED)
-            for step, frame in enumerate(frames):
-                if frame.dtype != np.uint8 or frame.shape != shape:
-                    raise ValueError(f"episode {record.id} has {frame.dtype} {frame.shape} frames, not uint8 {shape}")
-                archive.writestr(_member(FRAME.format(step)), encode_png(frame))
+            for step, picture in enumerate(pictures):
+                archive.writestr(_member(FRAME.format(step)), picture)
             if (count := len(archive.infolist()) - 1) != len(record.actions):
                 raise ValueError(f"episode {record.id} has {count} frames for {len(record.actions)} actions")
 
@@ -177,12 +199,6 @@ class StoreWriter:
                 entries.append(asdict(Entry(number, record.id, record.scene, *sizes, _checksum(archive))))
         write_json(self.path / INDEX, entries)
         return Store(self.path)
-
-
-def encode_png(frame: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(frame).save(buffer, "PNG")
-    return buffer.getvalue()
 
 
 def _file(store: Path, number: int) -> Path:
@@ -205,7 +221,10 @@ def _reading(file: Path) -> Iterator[ZipFile]:
     """ZIP checks each member against its CRC, so whatever is damaged fails in here."""
     with file.open("rb") as handle:
         try:
-            yield ZipFile(handle)
+            archive = ZipFile(handle)
+            if any(member.file_size > MAX_MEMBER_BYTES for member in archive.infolist()):
+                raise ValueError(f"a part of it is over the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+            yield archive
         except (BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
             raise ValueError(
                 f"{file} is damaged ({error}): delete it, and repeat the store's `lasar data` command"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from lasar.embodiment import Embodiment
-from lasar.mindcraft.tasks import Split, Task, generate_task
-from lasar.worlds import Simulator
+from lasar.mindcraft.tasks import Split, Task, check_split, generate_task
+from lasar.worlds import HouseSimulator, Simulator
 
 HOUSES_PER_SEED = 1_000_000
 
@@ -47,6 +47,7 @@ class Houses:
     has_goals = True
 
     def __post_init__(self) -> None:
+        check_split(self.split)
         if not 1 <= self.episodes <= HOUSES_PER_SEED:
             raise ValueError(f"the number of episodes must be from 1 to {HOUSES_PER_SEED:,}, not {self.episodes}")
         if self.seed < 0:
@@ -62,5 +63,8 @@ class Houses:
         first = self.seed * HOUSES_PER_SEED
         return [[f"{self.split}-{index}" for index in range(first, first + self.episodes)]]
 
-    def open(self, task_id: str) -> tuple[Simulator, Task]:
-        return generate_task(self.split, int(task_id.removeprefix(f"{self.split}-")), self.embodiment)
+    def index_of(self, task_id: str) -> int:
+        return int(task_id.removeprefix(f"{self.split}-"))
+
+    def open(self, task_id: str) -> tuple[HouseSimulator, Task]:
+        return generate_task(self.split, self.index_of(task_id), self.embodiment)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 from random import Random
 from typing import Literal, get_args
@@ -31,13 +32,13 @@ class Task:
     rooms: tuple[int, ...] = ()  # the regions along the route
     landmarks: tuple[int, ...] = ()  # the objects that the instruction names, in order
     waypoints: tuple[Point, ...] = ()  # what the expert passes first, where the route is not the shortest
+    locations: tuple[Point, ...] = ()  # a benchmark's own path for nDTW, in place of `reference` without its pauses
 
 
 def generate_task(split: Split, index: int, embodiment: Embodiment) -> tuple[HouseSimulator, Task]:
     """Task `index` of a split, in a house of its own: no two tasks, and so no two splits, share a house."""
-    if split not in get_args(Split):
-        raise ValueError(f"The split must be one of {get_args(Split)}, not {split!r}.")
-    name = f"{split}-{index}"
+    check_split(split)
+    name = f"{split}-{operator.index(index)}"
     random = Random(f"task {name}")
     for attempt in range(100):
         simulator = HouseSimulator(generate_house(f"{name}-{attempt}"), embodiment)
@@ -45,6 +46,11 @@ def generate_task(split: Split, index: int, embodiment: Embodiment) -> tuple[Hou
             if task := _try_route(simulator, name, random):
                 return simulator, task
     raise ValueError(f"The expert can walk no route with {embodiment}.")
+
+
+def check_split(split: str) -> None:
+    if split not in get_args(Split):
+        raise ValueError(f"The split must be one of {get_args(Split)}, not {split!r}.")
 
 
 def follow_expert(simulator: Simulator, start: Pose, goal: Point) -> list[Pose]:

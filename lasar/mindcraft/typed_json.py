@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from lasar.records import parse_json
+
 _adapter = cache(TypeAdapter)
 
 
@@ -18,11 +20,7 @@ def to_json(kind: Any, value: Any) -> bytes:
 
 def from_json(kind: Any, text: bytes, source: str | Path) -> Any:
     """Reads `text` as the type `kind`. An error names `source`, and the first value that is wrong."""
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{source} is not valid JSON: {error}") from None
-    return checked(kind, value, source)
+    return checked(kind, parse_json(text, source), source)
 
 
 def checked(kind: Any, value: Any, source: str | Path) -> Any:

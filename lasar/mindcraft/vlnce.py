@@ -10,7 +10,7 @@ from pydantic import Field, FiniteFloat
 
 from lasar.embodiment import Action, Embodiment
 from lasar.mindcraft.typed_json import checked
-from lasar.records import places_by_id, read_document
+from lasar.records import Placed, by_id, read_document
 from lasar.worlds.interface import Pose
 
 BODIES = {
@@ -91,9 +91,11 @@ def read_routes(path: Path) -> dict[str, Route]:
     episodes = document.get("episodes") if isinstance(document, dict) else None
     if not isinstance(episodes, list) or not episodes:
         raise ValueError(f'{path} is not a VLN-CE split: it has no list of "episodes"')
-    records = {f"{path}, episode {number}": episode for number, episode in enumerate(episodes, start=1)}
-    routes = {place: checked(Route, record, place) for place, record in records.items()}
-    return {name: routes[place] for name, place in places_by_id(records, "episode_id").items()}
+    numbered = (Placed(f"{path}, episode {number}", episode) for number, episode in enumerate(episodes, start=1))
+    routes = {name: checked(Route, fields, place) for name, (place, fields) in by_id(numbered, "episode_id").items()}
+    if 0 < len(aimless := [name for name, route in routes.items() if not route.goal]) < len(routes):
+        raise ValueError(f"in {path}, episode {aimless[0]} has no goal, though others have")
+    return routes
 
 
 def in_languages(routes: dict[str, Route], languages: Sequence[str]) -> dict[str, Route]:
@@ -108,18 +110,24 @@ def in_languages(routes: dict[str, Route], languages: Sequence[str]) -> dict[str
 
 
 def read_expert_paths(path: Path, routes: dict[str, Route]) -> dict[str, ExpertPath]:
-    """The ground truth of these episodes. Splits share ids, so each must also begin where it should."""
+    """The ground truth of these episodes."""
     document = _read(path, "ground truth")
     experts = {}
     for name, route in routes.items():
         if not isinstance(document, dict) or name not in document:
             raise ValueError(f"{path} has no episode {name}: it is not the ground truth of this split")
         experts[name] = checked(ExpertPath, document[name], f"{path}, episode {name}")
-        if (gap := math.dist(experts[name].locations[0], route.start_position)) > SAME_PLACE:
-            raise ValueError(
-                f"in {path}, episode {name} begins {gap:.1f} m from its start: the file is of another split or version"
-            )
+        require_start(path, name, route, experts[name].locations[0])
     return experts
+
+
+def require_start(path: Path, name: str, route: Route, position: Sequence[float]) -> None:
+    """Splits share ids, so only where a path begins tells that the file is of this one."""
+    if (gap := math.dist(position, route.start_position)) > SAME_PLACE:
+        raise ValueError(
+            f"in {path}, episode {name} begins {gap:.1f} m from its start: the file is of another split or version, "
+            "or leaves out the starting position"
+        )
 
 
 def split_name(episodes: Path) -> str:

@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_WORKERS, LOG_SECONDS = 8, 60
+WORKERS_A_CORE = 4  # Any more would add memory and no speed, and results do not depend on their number.
 _WORKER = "lasar worker "
 
 
@@ -34,6 +35,7 @@ def run_lots(
     """
     if workers < 1:
         raise ValueError(f"the number of workers must be at least 1, not {workers}")
+    workers = min(workers, WORKERS_A_CORE * joblib.cpu_count())
     size = max(1, -(-sum(map(len, groups)) // workers))
     lots = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
     if min(workers, len(lots)) <= 1:

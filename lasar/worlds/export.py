@@ -10,7 +10,7 @@ from trimesh import Trimesh
 
 from lasar.folders import atomically
 from lasar.worlds.catalogue import Pattern
-from lasar.worlds.habitat_backend import semantic_mesh
+from lasar.worlds.habitat_backend import scene_files, semantic_mesh
 from lasar.worlds.house import House
 from lasar.worlds.interface import Scene
 from lasar.worlds.matterport import HEADER, ROOM_LABELS, Z_UP_TO_Y_UP
@@ -42,6 +42,10 @@ def export_house(house: House, path: Path) -> None:
     for file, content in files.items():
         with atomically(file) as partial:
             partial.write_bytes(content)
+
+
+def is_exported(path: Path) -> bool:
+    return all(file.exists() for file in scene_files(path))
 
 
 def _add_material(gltf: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lasar.embodiment import Action, Embodiment
-from lasar.worlds.habitat_backend import ANY_DEVICE, Camera, NavMesh, require_habitat, semantic_mesh
+from lasar.worlds.habitat_backend import ANY_DEVICE, Camera, NavMesh, require_habitat, scene_files
 from lasar.worlds.interface import NoPath, Point, Pose, View
 from lasar.worlds.matterport import Annotation
 
@@ -20,11 +20,7 @@ PERSONAL_SPACE, LEAST_PROGRESS = 0.2, 0.001  # metres
 
 def require_scenes(scenes: Iterable[Path], *, labels: bool) -> None:
     """Reports at once all that `HabitatSimulator` would miss, with what to get and where to put it."""
-    wanted = [
-        file
-        for scene in sorted(set(scenes))
-        for file in ((scene, semantic_mesh(scene), scene.with_suffix(".house")) if labels else (scene,))
-    ]
+    wanted = [file for scene in sorted(set(scenes)) for file in (scene_files(scene) if labels else [scene])]
     problems = []
     if missing := [file for file in wanted if not file.is_file()]:
         problems.append(

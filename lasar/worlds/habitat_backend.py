@@ -43,6 +43,11 @@ def semantic_mesh(scene: Path) -> Path:
     return scene.with_name(f"{scene.stem}_semantic.ply")
 
 
+def scene_files(scene: Path) -> tuple[Path, ...]:
+    """A scan's mesh, and the two files that label it."""
+    return scene, semantic_mesh(scene), scene.with_suffix(".house")
+
+
 class NavMesh:
     """Where a body can walk. As in VLN-CE, R2R's body uses the scene's own navmesh, and any other gets a new one."""
 

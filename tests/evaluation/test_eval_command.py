@@ -2,16 +2,20 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torch.utils.tensorboard import SummaryWriter
 
+from lasar import Agent
 from lasar.cli import main
-from lasar.evaluation import BlindPriors, compare, job, roll_out
+from lasar.evaluation import BlindPriors, compare, job, roll_out, worker
 from lasar.evaluation.answers import score_files
 from lasar.evaluation.curves import read_curves
 from lasar.mindcraft import Houses, generate_episode, generate_task, vocabulary_texts
@@ -102,7 +106,7 @@ def test_a_killed_job_resumes_in_two_processes_to_the_same_bytes(files, whole, t
 
 def test_a_finished_job_replays_without_a_model_and_names_a_damaged_file(files, whole, tmp_path, monkeypatch, capsys):
     out = shutil.copytree(whole, tmp_path / "eval")
-    monkeypatch.setattr(job, "load_model", None)
+    monkeypatch.setattr(worker, "load_model", None)
     assert main(command(files, out, "--replay", "test-1")) == 0
     with Image.open(out / "replay.webp") as replay:
         assert replay.n_frames > 1
@@ -139,7 +143,7 @@ def test_training_data_without_questions_gives_no_answering_baseline_to_beat(fil
 
 
 def test_mistakes_are_refused_before_any_work(files, whole, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(job, "load_model", None)
+    monkeypatch.setattr(worker, "load_model", None)
     record_suite(Houses("train", replace(BODY, turn_angle=30), 1), tmp_path / "turning")
     record_suite(Houses("test", BODY, 1), tmp_path / "test")
     other_body = wanderer(tmp_path / "tall", blind=True, embodiment=replace(BODY, camera_height=1.5))
@@ -151,6 +155,7 @@ def test_mistakes_are_refused_before_any_work(files, whole, tmp_path, monkeypatc
         (("--blind", tmp_path), "not a LASAR checkpoint"),
         (("--replay", "test-99"), "no episode 'test-99'"),
         (("--batch-size", 0), "at least 1"),
+        (("--max-steps", 10**6), "must be under 10,000"),
         (("--device", "tpu"), "no device 'tpu'"),
         (("--fps", 1), "--fps does not apply without --vsibench"),
     ]:
@@ -163,9 +168,55 @@ def test_mistakes_are_refused_before_any_work(files, whole, tmp_path, monkeypatc
         job.require_readable(files.agent, {"6": "go left", "7": "go left " * 100})
 
 
+def test_a_refusal_loads_no_torch(files, whole, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    mistakes = [
+        command(files, tmp_path),
+        command(files, whole, "--max-steps", 9),
+        ["eval", str(files.agent), "--store", str(files.store), "--out", str(tmp_path)],
+    ]
+    program = (
+        f"import sys; from lasar.cli import main; assert all(map(main, {mistakes})) and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_stores_questions_are_asked_along_its_walks(files, tmp_path, monkeypatch, capsys):
+    store, _ = record_suite(Houses("val", BODY, 2), tmp_path / "store", questions=3)
+    seen, step = [], Agent.step
+
+    def note(agent, frame, previous):
+        seen.append((frame, previous))
+        step(agent, frame, previous)
+
+    def recite(agent, question, options):
+        """The true answer in the first episode, if the latest frame and the action before it are the query's own."""
+        frame, previous = seen[-1]
+        for query in (record := store.record(0)).queries:
+            is_there = (frame == store.frames(0, [query.step])).all()
+            if query.question == question and is_there and previous == [None, *record.actions][query.step]:
+                return options[options.index(query.answer)]
+        return ""
+
+    monkeypatch.setattr(Agent, "step", note)
+    monkeypatch.setattr(Agent, "ask", recite)
+    out = tmp_path / "out"
+    arguments = list(map(str, ("eval", files.agent, "--store", store.path, "--out", out, "--multiple-choice")))
+    assert main(arguments) == 0
+    metrics = json.loads((out / "metrics.json").read_text())
+    assert metrics["qa_acc"] == 0.5 and metrics.items() <= score_files([out / "answers.jsonl"]).items()
+
+    before = contents(out)
+    (out / "episodes" / "000000.json").unlink()
+    seen.clear()
+    assert main(arguments) == 0
+    assert contents(out) == before and len(seen) == store.record(0).queries[-1].step + 1
+    assert "holds the train split" in refusal(capsys, *arguments, "--store", files.store)
+
+
 def test_a_job_never_mixes_two_checkpoints_and_a_failed_start_frees_its_folder(files, whole, tmp_path, capsys):
     damaged = SimpleNamespace(**vars(files) | {"agent": shutil.copytree(files.agent, tmp_path / "damaged")})
-    (damaged.agent / "lasar.safetensors").write_bytes(b"")
+    save_file({}, damaged.agent / "lasar.safetensors")
     assert "whose checkpoint is" in refusal(capsys, *command(damaged, whole))
-    assert "damaged weights" in refusal(capsys, *command(damaged, tmp_path / "out"))
+    assert "do not fit" in refusal(capsys, *command(damaged, tmp_path / "out"))
     assert contents(tmp_path / "out") == {}

@@ -86,6 +86,9 @@ def test_a_missing_path_fails_and_is_reported(score, tmp_path):
             '{"instruction_id": 9, "path": []}\n{"instruction_id": "9", "path": []}',
             "line 2: duplicate instruction_id 9",
         ),
+        ('{"1": [{"position": [9, 0, 0], "stop": true}]}', "episode 1 begins 9.0 m from its start"),
+        ('{"1": [{"position": [0, 1e308, 0], "stop": true}]}', "three finite numbers, in metres"),
+        ('{"instruction_id": 9, "trajectory": []}', "line 1 has no 'path'"),
         ('{"instruction_id": 1, "path": []}', "line 1: unknown instruction_id 1"),
         ('{"instruction_id": 9, "path": [[0, 0]]}', "line 1: each position must be three finite"),
     ],
@@ -132,8 +135,6 @@ def test_with_scenes_success_takes_a_stop_near_the_goal_along_the_floor(score, t
     assert 0.21 < scores["spl"] <= 0.25
     unwalked = sum(episode["info"]["geodesic_distance"] for episode in read_document(episodes)["episodes"][2:])
     assert scores["ne"] == pytest.approx((unwalked + 0.5) / 4, rel=0.05)
-    leap = save(tmp_path / "p", {"1": steps(first[-1:])})
-    assert "episode 1 begins" in score("vlnce", episodes=episodes, predictions=leap, scenes=tmp_path / "scenes")
 
 
 def test_our_answers_file_gives_mindcrafts_four_metrics(score, tmp_path):

@@ -1,7 +1,9 @@
 """Metrics, on rollouts whose scores can be worked out on paper."""
 
+import itertools
 import math
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -56,6 +58,20 @@ def test_ndtw_takes_the_cheapest_of_all_warpings():
     assert ndtw(path, reference) == pytest.approx(math.exp(-cheapest(4, 5) / 18))
 
 
+def test_a_benchmarks_own_path_keeps_its_repeats_as_in_vln_ce():
+    rollout = corridor([0, 4, 10])
+    task = replace(rollout.episode.task, locations=rollout.episode.task.reference)
+    scores = score([replace(rollout, episode=replace(rollout.episode, task=task))])
+    assert scores["ndtw"] == pytest.approx(math.exp(-2 / 12))
+
+
+@pytest.mark.parametrize("path", [[], [(0, 0)], [(0, math.nan, 0)]])
+def test_ndtw_refuses_what_is_no_path(path):
+    for paths in itertools.permutations((path, np.zeros((2, 3)))):
+        with pytest.raises(ValueError, match="three finite numbers"):
+            ndtw(*paths)
+
+
 @pytest.mark.parametrize("text", ["red", " Red. ", "RED\n"])
 def test_case_and_a_full_stop_do_not_matter(text):
     assert answer(text).is_correct
@@ -79,6 +95,21 @@ def test_question_metrics():
 def test_consistency_spans_episodes_and_silence_is_not_agreement():
     assert score([corridor([0], [answer("blue")]), corridor([0], [answer("blue", question="two")])])["cmc"] == 1
     assert score([corridor([0], [answer(""), answer("", question="two")])])["cmc"] == 0
+
+
+def test_consistency_is_that_of_every_pair():
+    pick = Random(0).choice
+    given = [
+        answer(
+            pick(["red", "Red.", "blue", ""]), fact=pick("ab"), question=pick("xyz"), is_held_out=pick([0, 0, 1]) > 0
+        )
+        for _ in range(90)
+    ]
+    scores = score(corridor([0], given[start::9]) for start in range(9))
+    pairs = [(a, b) for a, b in itertools.combinations(given, 2) if a.query.fact == b.query.fact]
+    for name, either in (("cmc", False), ("cmc_held_out", True)):
+        counted = [(a, b) for a, b in pairs if a.question != b.question and (a.is_held_out or b.is_held_out) == either]
+        assert scores[name] == pytest.approx(np.mean([a.said == b.said != "" for a, b in counted]))
 
 
 def test_intervals_match_the_binomial_whatever_the_order():

@@ -1,7 +1,6 @@
+import hashlib
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow
@@ -11,7 +10,9 @@ from pyarrow import parquet
 
 from lasar import Action, Agent, Embodiment
 from lasar.cli import main
-from lasar.evaluation import vsibench
+from lasar.evaluation import vsibench, watching
+from lasar.evaluation.watching import evaluate_vsibench
+from lasar.folders import holding
 from lasar.media import read_frames
 from lasar.worlds import HouseSimulator, Pose, generate_house
 
@@ -71,7 +72,7 @@ def test_levels_and_then_tasks_weigh_the_same_and_the_missing_fail(tmp_path):
         ([row(3)], [(8, "1")], "line 1: unknown id 8"),
         ([row(3)], [(3, ["1"])], "'prediction' must be a string or a number"),
         ([row(3), row(3)], [], "questions.jsonl, line 2: duplicate id 3"),
-        ([], [], "holds no questions"),
+        ([], [], "is empty"),
         ([{"id": 3}], [], "line 1 has no 'dataset'"),
         ([row(3, "colour")], [], "unknown question_type 'colour'"),
         ([row(3, truth="0")], [], "must be a positive number"),
@@ -102,11 +103,6 @@ def test_the_real_questions_are_read_and_their_truths_score_1():
     assert [value for value in scores.values() if isinstance(value, float)] == [1] * 9
 
 
-def test_the_scorer_loads_no_torch():
-    program = "import sys, lasar.evaluation.vsibench; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
 @pytest.fixture(scope="module")
 def videos(tmp_path_factory):
     """A look around each of three rooms of a generated house."""
@@ -127,7 +123,7 @@ def questions(tmp_path):
 
 
 def test_a_stopped_run_resumes_and_watches_each_video_once(videos, questions, tmp_path, monkeypatch):
-    out, watched, watch = tmp_path / "out", [], vsibench._watch
+    out, watched, watch = tmp_path / "out", [], watching._watch
 
     def watch_until_stopped(agent, video, *arguments):
         watched.append(video.stem)
@@ -135,11 +131,11 @@ def test_a_stopped_run_resumes_and_watches_each_video_once(videos, questions, tm
             raise KeyboardInterrupt
         return watch(agent, video, *arguments)
 
-    monkeypatch.setattr(vsibench, "_watch", watch_until_stopped)
+    monkeypatch.setattr(watching, "_watch", watch_until_stopped)
     with pytest.raises(KeyboardInterrupt):
-        vsibench.evaluate(CHECKPOINT, questions, videos, out, device="cpu")
+        evaluate_vsibench(CHECKPOINT, questions, videos, out, device="cpu")
     assert vsibench.score_files(questions, out / "predictions.jsonl")["missing"] == 6
-    scores = vsibench.evaluate(CHECKPOINT, questions, videos, out, device="cpu")
+    scores = evaluate_vsibench(CHECKPOINT, questions, videos, out, device="cpu")
     assert watched == ["0", "1", "1", "2"]
     assert scores["missing"] == 0
     assert scores == json.loads((out / "metrics.json").read_text())
@@ -155,7 +151,14 @@ def test_a_stopped_run_resumes_and_watches_each_video_once(videos, questions, tm
         assert f"{prediction}. {answer}" in OPTIONS if question.options else prediction == answer
 
     with pytest.raises(FileExistsError, match="whose fps is"):
-        vsibench.evaluate(CHECKPOINT, questions, videos, out, device="cpu", fps=1.0)
+        evaluate_vsibench(CHECKPOINT, questions, videos, out, device="cpu", fps=1.0)
+    with holding(record := out / "vsibench.json"), pytest.raises(FileExistsError, match="another job is writing"):
+        evaluate_vsibench(CHECKPOINT, questions, videos, out, device="cpu")
+
+    digest = hashlib.sha256((CHECKPOINT / "lasar.json").read_bytes() + (CHECKPOINT / "lasar.safetensors").read_bytes())
+    first_format = {"format_version": 1, "checkpoint": digest.hexdigest()[:16]}
+    record.write_text(json.dumps(json.loads(record.read_text()) | first_format))
+    assert evaluate_vsibench(CHECKPOINT, questions, videos, out, device="cpu") == scores
 
 
 def test_the_eval_command_goes_from_parquet_and_videos_to_scores(videos, tmp_path, capsys):
@@ -166,14 +169,14 @@ def test_the_eval_command_goes_from_parquet_and_videos_to_scores(videos, tmp_pat
     assert main([*map(str, arguments), "--device", "cpu"]) == 0
     scores = vsibench.score_files(file, tmp_path / "out" / "predictions.jsonl")
     assert scores["missing"] == 0 and scores["route_planning"] >= 0.5
-    assert f"{100 * scores['overall']:5.1f}  overall" in capsys.readouterr().out
+    assert ["overall", f"{scores['overall']:.1%}"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def test_missing_and_broken_videos_are_reported_before_any_work(questions, tmp_path):
     (tmp_path / "houses").mkdir()
     (tmp_path / "houses" / "0.mp4").touch()
     with pytest.raises(FileNotFoundError, match=r"2 of 3 videos are missing, starting with .*1\.mp4"):
-        vsibench.evaluate(tmp_path / "no checkpoint", questions, tmp_path, tmp_path / "out")
+        evaluate_vsibench(CHECKPOINT, questions, tmp_path, tmp_path / "out")
     with pytest.raises(ValueError, match=r"cannot read the video .*0\.mp4"):
-        vsibench.evaluate(tmp_path / "no checkpoint", write(questions, [row(0)]), tmp_path, tmp_path / "out")
+        evaluate_vsibench(CHECKPOINT, write(questions, [row(0)]), tmp_path, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from lasar.embodiment import Action
+from lasar.folders import holding
 from lasar.mindcraft import QueryType
 from lasar.mindcraft.published import import_episodes, read_episode
 
@@ -107,6 +108,18 @@ def test_a_bad_episode_is_named_and_the_import_resumes_without_it(tmp_path, chan
         import_episodes(source, tmp_path / "store", "train")
     files[1].unlink()
     assert [record.id for record in import_episodes(source, tmp_path / "store", "train")] == ["a", "c"]
+
+
+def test_a_member_past_the_limit_is_not_unzipped(tmp_path, monkeypatch):
+    monkeypatch.setattr("lasar.mindcraft.published.MAX_FRAME_BYTES", FRAMES.nbytes)
+    with pytest.raises(ValueError, match=r"its observations would take \d+ bytes, and the limit is 576"):
+        read_episode(publish(tmp_path))
+
+
+def test_two_imports_never_share_a_store(tmp_path):
+    publish(tmp_path / "source" / "a")
+    with holding(tmp_path / "store" / "store.json"), pytest.raises(FileExistsError, match="another job is writing"):
+        import_episodes(tmp_path / "source", tmp_path / "store", "train")
 
 
 def test_a_missing_download_says_where_to_put_it(tmp_path):

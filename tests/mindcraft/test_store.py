@@ -81,6 +81,12 @@ def test_damage_anywhere_is_harmless_or_names_the_file(copy, data):
         assert record == FIRST and np.array_equal(frames, FRAMES)
 
 
+def test_a_part_past_the_limit_is_not_unzipped(monkeypatch):
+    monkeypatch.setattr("lasar.mindcraft.store.MAX_MEMBER_BYTES", 100)
+    with pytest.raises(ValueError, match="over the limit"):
+        Store(PINNED).record(0)
+
+
 def test_an_episode_in_anothers_place_is_noticed(copy):
     shutil.copy(copy / "episodes" / "000002.zip", copy / "episodes" / "000000.zip")
     with pytest.raises(ValueError, match=r"000000\.zip is damaged \(it is not the episode"):
@@ -111,6 +117,10 @@ def test_an_episode_that_does_not_add_up_leaves_no_file(tmp_path):
     for frames, complaint in ((FRAMES[:1], "1 frames for 2 actions"), (FRAMES[:, :1], "not uint8")):
         with pytest.raises(ValueError, match=complaint):
             writer.write(0, FIRST, frames)
+    with pytest.raises(ValueError, match="must not be negative"):
+        writer.write(-1, FIRST, FRAMES)
+    with pytest.raises(ValueError, match=r"cannot take the action .*LOOK_UP"):
+        writer.write(0, replace(FIRST, advice=[Action.LOOK_UP, Action.STOP]), FRAMES)
     assert not any((tmp_path / "episodes").iterdir())
     with pytest.raises(ValueError, match="at step 2 of 2"):
         replace(FIRST, queries=[replace(FIRST.queries[0], step=2)])

@@ -94,6 +94,7 @@ def test_languages_are_chosen_by_tag_or_by_its_first_part(export, tmp_path):
     [
         ({"episode_id": "1"}, "episode 2: duplicate episode_id 1"),
         ({"start_position": [0, math.nan, 0]}, "episode 2: start_position.1"),
+        ({"goals": []}, "episode 2 has no goal, though others have"),
         ({"instruction": {}}, "episode 2: instruction.instruction_text"),
     ],
 )
@@ -119,11 +120,13 @@ def test_all_that_is_missing_is_reported_before_any_work(export, tmp_path, monke
 def test_the_expert_walks_a_split_while_queries_are_asked(export):
     suite = pickle.loads(pickle.dumps(Scans(*export)))
     assert suite.groups == [["1"], ["2"]]
+    experts = read_expert_paths(ground_truth_beside(export[0]), suite.routes)
     walks = [Walk(*suite.open(name), questions=24) for name in "12"]  # two scenes at once
     for walk in walks:
         assert all(view.rgb.any() for view in demonstrate(walk))
         assert walk.actions[-1] == Action.STOP
         assert math.dist(walk.poses[-1].position, walk.task.goal) < 0.5
+        assert walk.task.locations == experts[walk.task.id].locations
     assert len({query.type for walk in walks for query in walk.queries}) >= len(QueryType) - 1
 
 

@@ -35,7 +35,7 @@ class _Entry:
 
 
 @dataclass(frozen=True)
-class Journal:
+class RolloutFolder:
     """`folder/CONTENDER/TASK.json.gz`. Any number of processes may write through a copy."""
 
     folder: Path

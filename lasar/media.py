@@ -4,9 +4,8 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import av
 import numpy as np
@@ -114,8 +113,8 @@ def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
             raise ValueError(f"the video {path} is cut short: it ends after {found:.1f} s of {promised:.1f} s")
 
 
-def _seconds(ticks: int | None, time_base: Fraction | None) -> float:
-    return float((ticks or 0) * (time_base or 0))
+def _seconds(ticks: int | None, time_base: SupportsFloat | None) -> float:
+    return (ticks or 0) * float(time_base or 0)
 
 
 def _ordinary_colours(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:

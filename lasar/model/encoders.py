@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 
 from lasar.model import flash
 from lasar.model.config import EncoderConfig, Grid, Preprocessing
-from lasar.model.pretrained import read_pretrained
+from lasar.model.pretrained import read_pretrained, read_pretrained_config
 from lasar.model.tiny_encoder import TinyEncoder
 from lasar.model.vggt import VGGT_1B, VGGT_PREPROCESSING, VggtBackbone
 
@@ -125,7 +125,7 @@ def _pretrained(config: EncoderConfig, dtype: torch.dtype) -> tuple[Any, Encoder
         described = replace(config, name=None, architecture=VGGT_1B, preprocessing=preprocessing)
         return VggtBackbone.from_pretrained(config.name, VGGT_1B), described
 
-    whole = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+    whole = read_pretrained_config(config.name)
     if whole.model_type in _DEPTH_MODELS and whole.backbone_config is not None:
         # Its geometry lies in a fine-tuned DINOv2; the head only decodes that into one channel.
         source = read_pretrained(AutoModelForDepthEstimation, config.name, dtype=dtype).backbone

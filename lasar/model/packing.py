@@ -1,7 +1,7 @@
 """A batch of episodes laid out as one flat sequence: all trunks, then all decisions, then all questions."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lasar.model.tree import Row
 # Each row copies its trunk's keys, and scores its tokens against each other. Short decisions share rows of about this
 # many tokens, which balances the two costs.
 ROW_TOKENS = 48
+TRUNK_ROW_WINDOWS = 4  # the most steps in a row of a trunk, in units of `trunk_steps`
 
 
 class Packing:
@@ -72,12 +73,14 @@ class Packing:
         labelled = _long([1] * len(self.decided) + [len(answer) for answer in self.answers])
         self.read = len(trunk) + (offset >= (_long(branch_lengths) - labelled)[branch]).nonzero()[:, 0]
 
-        self.rows = [Row("trunk", episode, length) for episode, length in enumerate(trunk_lengths)]
+        self.rows, trunk_of = _trunk_rows(layout, origins.tolist(), self.lengths)
         per_row = max(1, ROW_TOKENS // layout.decision_length)
-        for episode, count in enumerate(episode_of[self.decided].bincount().tolist()):
+        for number, count in enumerate(trunk_of[self.decided].bincount().tolist()):
             sizes = (min(per_row, count - start) for start in range(0, count, per_row))
-            self.rows += [Row("decisions", episode, size * layout.decision_length) for size in sizes]
-        self.rows += [Row("question", *row) for row in zip(asked_in.tolist(), question_lengths, strict=True)]
+            self.rows += [Row("decisions", number, size * layout.decision_length) for size in sizes]
+        self.rows += [
+            Row("question", *row) for row in zip(trunk_of[self.asked].tolist(), question_lengths, strict=True)
+        ]
 
     def tokens(self, words: Tensor, actions: Tensor, views: Views, maps: Tensor, evidence: Evidence | None) -> Tensor:
         """The flat sequence [L,D], from the embeddings of `self.words` and of each frame's action, views and map."""
@@ -115,6 +118,25 @@ class Packing:
         found = evidence(ids, _select(cells, frames.flatten()).unflatten(0, frames.shape), steps, exists)
         question, offset = _ragged(list(map(len, self.prompts)))
         return _select(found.flatten(0, 1), question * ids.shape[1] + offset)
+
+
+def _trunk_rows(layout: Layout, origins: Sequence[int], lengths: Sequence[int]) -> tuple[list[Row], Tensor]:
+    """The trunks' rows, and which of them holds each frame.
+
+    After an episode's first, each borrows the instruction and the steps that its own first step can see.
+    """
+    window, width = layout.trunk_steps, layout.step_length
+    most = TRUNK_ROW_WINDOWS * window
+    rows: list[Row] = []
+    frames, start = [], 0
+    for origin, length in zip(origins, lengths, strict=True):
+        for first, stop in pairwise([0, *range(most, length, most - window), length]):
+            own = start + origin + first * width
+            borrowed = [*range(start, start + origin), *range(own - window * width, own)] if first else []
+            rows.append(Row("trunk", len(rows), (stop - first) * width + (0 if first else origin), borrowed))
+            frames.append(stop - first)
+        start += origin + length * width
+    return rows, _ragged(frames)[0]
 
 
 def _select(source: Tensor, rows: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Reading other people's models safely."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -9,13 +11,27 @@ from unittest.mock import patch
 import transformers
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Transformers would print a table of the faults that are raised here, and warn of parts that go unused."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def read_pretrained_config(name: str) -> Any:
+    with _quietly():
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` with no pickles, no remote code, and no random weight for a missing or misshapen one."""
     # A config.json may name a repository of kernels for either of these, which Transformers would download and import.
     options = {"attn_implementation": None, "experts_implementation": None} | options
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # or it prints a table of what the errors below say in a line
-    try:
+    with _quietly():
         model, report = model_class.from_pretrained(
             name,
             use_safetensors=True,
@@ -24,8 +40,6 @@ def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
             ignore_mismatched_sizes=True,
             **options,
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     if report["missing_keys"]:
         raise ValueError(f"{name} lacks weights, starting with {min(report['missing_keys'])}")
     if report["mismatched_keys"]:

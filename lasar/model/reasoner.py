@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
-from lasar.model.pretrained import import_bitsandbytes, read_pretrained
+from lasar.model.pretrained import import_bitsandbytes, read_pretrained, read_pretrained_config
 from lasar.model.text import END, UNKNOWN, word_tokenizer
 
 LORA_SCALE = 2  # alpha over the rank
@@ -119,7 +119,7 @@ def _load(
 ) -> tuple[PreTrainedTokenizerFast, Any]:
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
     if config.name is not None:
-        stored = _quantization_of(AutoConfig.from_pretrained(config.name, trust_remote_code=False))
+        stored = _quantization_of(read_pretrained_config(config.name))
         if stored and quantization not in (None, stored):
             raise ValueError(f"{config.name} is stored in {stored}, so it cannot be loaded in {quantization}")
         if stored or quantization:

@@ -2,6 +2,7 @@
 
 The tokens of a batch lie in one flat sequence, trunks first, so linear layers see no padding. Attention alone cuts it
 into *rows*: a trunk, a few neighbouring decisions, or a question. A row attends to itself and to its episode's trunk.
+A long episode's trunk is cut into several rows that overlap, so that the cost grows no faster than the episode.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,8 +22,9 @@ class Row(NamedTuple):
     """The next `length` tokens of the flat sequence. Rows of one kind are padded to one length and attend together."""
 
     kind: str  # "trunk", "decisions" or "question"
-    episode: int
+    trunk: int  # the number of the trunk's row that it is, or sees
     length: int
+    borrowed: Sequence[int] = ()  # earlier tokens of the flat sequence, which a trunk's row repeats before its own
 
 
 class _Trunks:
@@ -38,7 +40,7 @@ class _Block(NamedTuple):
     """Rows of one kind."""
 
     shape: torch.Size  # rows, padded length
-    episodes: Tensor | None  # whose trunk each row sees; None for the trunks themselves
+    seen: Tensor | None  # which trunk each row sees; None for the trunks themselves
     attention: MaskedAttention
 
 
@@ -49,26 +51,28 @@ class _Pass:
         self.trunks = trunks
         self.blocks: list[_Block] = []
         device = places.device
-        indices, real, start = [], [], 0
+        indices, kept, start = [], [], 0
         for kind, alike in groupby(rows, key=lambda row: row.kind):
-            episodes, lengths = torch.tensor([(row.episode, row.length) for row in alike]).T
-            offsets = torch.arange(int(lengths.max()))
+            some = list(alike)
+            seen, lengths, borrowed = torch.tensor([(row.trunk, row.length, len(row.borrowed)) for row in some]).T
+            offsets = torch.arange(int((borrowed + lengths).max())) - borrowed[:, None]
             is_real = offsets < lengths[:, None]
             index = (start + (lengths.cumsum(0) - lengths)[:, None] + offsets) * is_real
+            index[offsets < 0] = torch.tensor([token for row in some for token in row.borrowed], dtype=torch.long)
             start += int(lengths.sum())
             indices.append(index.flatten())
-            real.append(is_real.flatten())
+            kept.append((is_real & (offsets >= 0)).flatten())
 
             own = torch.where(is_real.to(device), places[:, index.to(device)], NOWHERE)
             if kind == "trunk":
                 trunks.places = own
                 self.blocks.append(_Block(index.shape, None, MaskedAttention(layout.visible(own, own))))
             else:
-                episodes = episodes.to(device)
-                visible = layout.visible(own, torch.cat([trunks.places[:, episodes], own], dim=2))
-                self.blocks.append(_Block(index.shape, episodes, MaskedAttention(visible)))
+                seen = seen.to(device)
+                visible = layout.visible(own, torch.cat([trunks.places[:, seen], own], dim=2))
+                self.blocks.append(_Block(index.shape, seen, MaskedAttention(visible)))
         self.pad = torch.cat(indices).to(device)
-        self.unpad = torch.cat(real).nonzero()[:, 0].to(device)
+        self.unpad = torch.cat(kept).nonzero()[:, 0].to(device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         sizes = [block.shape.numel() for block in self.blocks]
@@ -77,19 +81,19 @@ class _Pass:
         outputs = []
         for block, *parts in zip(self.blocks, *padded, strict=True):
             query, key, value = (part.unflatten(0, block.shape) for part in parts)
-            if block.episodes is None:
+            if block.seen is None:
                 trunk = key, value
                 self.trunks.layers.setdefault(layer, trunk)  # gradient checkpointing comes through here twice
             else:
                 assert trunk is not None
-                key, value = _after(trunk[0], block.episodes, key), _after(trunk[1], block.episodes, value)
+                key, value = _after(trunk[0], block.seen, key), _after(trunk[1], block.seen, value)
             outputs.append(block.attention(query, key, value, scale).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.unpad)[None]
 
 
-def _after(trunks: Tensor, episodes: Tensor, rows: Tensor) -> Tensor:
+def _after(trunks: Tensor, seen: Tensor, rows: Tensor) -> Tensor:
     # Unlike indexing, an embedding sums the many rows' gradients in fp32.
-    return torch.cat([F.embedding(episodes, trunks.flatten(1)).unflatten(1, trunks.shape[1:]), rows], dim=1)
+    return torch.cat([F.embedding(seen, trunks.flatten(1)).unflatten(1, trunks.shape[1:]), rows], dim=1)
 
 
 def _passes(rows: Sequence[Row], budget: int) -> Iterator[Sequence[Row]]:

@@ -58,7 +58,8 @@ def dense_pass(model, episode):
 
 
 def two_episodes(model):
-    return [random_episode(model, 19, seed=0), random_episode(model, 4, seed=1, instruction=None)]
+    """The second is long enough for its trunk to take three rows."""
+    return [random_episode(model, 4, seed=1, instruction=None), random_episode(model, 37, seed=0)]
 
 
 def gradients(model, *logits):
@@ -192,3 +193,14 @@ def test_no_tensor_spans_all_pairs_of_tokens():
     with LargestTensor() as largest:
         model([episode])
     assert largest.elements < (30 * 197) ** 2 / 5
+
+
+@torch.no_grad()
+def test_memory_grows_no_faster_than_the_episode():
+    model, sizes = small_model(), []
+    for steps in (50, 500):
+        episode = random_episode(model, steps)
+        with LargestTensor() as largest:
+            model([episode])
+        sizes.append(largest.elements)
+    assert sizes[1] < 11 * sizes[0]

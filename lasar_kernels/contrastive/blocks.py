@@ -10,7 +10,7 @@ Dense products bound this work, so it is written once, here, over five kernels o
 
 With z the logits, `weigh_block` forms dz = grad_log_partition · exp(z − log_partition), plus grad_positive / count on
 the positives, and 0 in an excluded column. It stores dz · s_anchor · s_column / temperature in `weights` and each
-row's Σ dz·z in `tilts`.
+row's Σ dz·z in `tilts`. `weights` may be the block's products, and `project_rows`'s `out` may be its `grad`.
 """
 
 from collections.abc import Iterator
@@ -84,13 +84,15 @@ class Schedule:
 class GradientSums:
     """Collects each block's share of the gradients. Where the anchors are the columns, the columns take it all."""
 
-    def __init__(self, schedule: Schedule, grad_anchors: Tensor, grad_columns: Tensor, tilts: Tensor) -> None:
+    def __init__(
+        self, schedule: Schedule, grad_anchors: Tensor, grad_columns: Tensor, tilts: Tensor, spare: Tensor | None = None
+    ) -> None:
+        """`spare` is the buffer of the blocks' products, if the weights may overwrite it."""
         self.schedule, self.grad_anchors, self.grad_columns, self.tilts = schedule, grad_anchors, grad_columns, tilts
-        anchors, columns = schedule.anchors, schedule.columns
-        rows = block_rows(anchors)
-        self.weights = empty(tilts, rows, columns.shape[0], dtype=weight_dtype(anchors))
-        self.anchor_sums = empty(tilts, rows, anchors.shape[1], wanted=grad_anchors.numel() > 0)
-        self.column_sums = empty(tilts, *columns.shape, wanted=grad_columns.numel() > 0)
+        rows, dtype = block_rows(schedule.anchors), weight_dtype(schedule.anchors)
+        if spare is None or spare.dtype != dtype:
+            spare = empty(tilts, rows, schedule.columns.shape[0], dtype=dtype)
+        self.weights, self.column_sums = spare, _float32_buffer(grad_columns)
 
     def add(self, block: Block, rows: Rows, grad_log_partition: Tensor, grad_positive: Tensor) -> None:
         kernels, columns, span = self.schedule.kernels, self.schedule.columns, block.span
@@ -99,7 +101,7 @@ class GradientSums:
         grads = (grad_log_partition, grad_positive)
         kernels.weigh_block(block, rows.log_partition, rows.counts, *grads, weights, self.tilts[span])
         if self.grad_anchors.numel():
-            sums = self.anchor_sums[: anchors.shape[0]]
+            sums = _float32_buffer(self.grad_anchors[span])
             kernels.matmul(weights, columns, sums, False)
             kernels.project_rows(sums, anchors, block.scales, self.grad_anchors[span])
         if self.grad_columns.numel():
@@ -108,3 +110,8 @@ class GradientSums:
                 kernels.matmul(weights, columns, self.column_sums[span], True)
             if span.stop == self.tilts.shape[0]:
                 kernels.project_rows(self.column_sums, columns, block.column_scales, self.grad_columns)
+
+
+def _float32_buffer(grad: Tensor) -> Tensor:
+    """Where to sum a gradient: in place, if it is float32."""
+    return grad if grad.dtype == torch.float32 else torch.empty_like(grad, dtype=torch.float32)

@@ -125,7 +125,7 @@ def _run_backward(kernels: Any, *arguments: Any) -> None:
 def _run_loss(kernels: Any, *arguments: Any) -> None:
     out, buffers = arguments[-1], dense_forward(*arguments[:6])
     schedule, rows = _start(kernels, arguments[:6], buffers)
-    sums = GradientSums(schedule, out.anchors, out.columns, out.tilts)
+    sums = GradientSums(schedule, out.anchors, out.columns, out.tilts, spare=buffers.products)
     for block in schedule.blocks(buffers.products):
         part = rows.at(block.span)
         kernels.reduce_block(block, part)

@@ -120,11 +120,13 @@ def _layout(matrices: Tensor, steady: bool) -> tuple[int, int, bool, int]:
     return *strides, transposed, alignment(*strides, matrices.shape[2 - transposed]) if steady else 1
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, steady: str = "abo") -> None:
+def matmul(
+    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, a_steady: bool = True, out_steady: bool = True
+) -> None:
     """out (+)= a·b, accumulated in float32, for matrices or batches of them.
 
-    Each has a unit stride along its rows or its columns. `steady` names those of a, b and out whose contiguous
-    extent is a fixed width, so that a kernel may be compiled for its alignment.
+    Each has a unit stride along its rows or its columns. One is steady, as `b` must be, if its contiguous extent is a
+    fixed width, so that a kernel may be compiled for its alignment.
     """
     if a.ndim == 2:
         a, b, out = a[None], b[None], out[None]
@@ -134,14 +136,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, *, stead
             return _cublas(a, b, out, accumulate)
     elif torch.float16 in (a.dtype, b.dtype):
         rounded = True  # TF32 has float16's digits and float32's range.
-    a_steady, b_steady, out_steady = (name in steady for name in "abo")
-    if a.stride(2) != 1 and b_steady and a_steady and a.shape[1] < b.shape[2]:  # Pack the smaller operand.
+    if a.stride(2) != 1 and a_steady and a.shape[1] < b.shape[2]:  # Pack the smaller operand.
         a, b, out = b.mT, a.mT, out.mT
 
     (batch, M, K), N = a.shape, b.shape[2]
     depth, width, count = cdiv(K, _PACKED.value), cdiv(N, _PACKED.value), 1 if rounded else 2
     planes = a.new_empty(batch * count * width * depth * _PACKED.value**2, dtype=torch.float32)
-    _pack_kernel[(batch * width * depth,)](b, planes, K, N, *_layout(b, b_steady), count)
+    _pack_kernel[(batch * width * depth,)](b, planes, K, N, *_layout(b, steady=True), count)
 
     gpu = current_gpu()
     a_layout = _layout(a, a_steady)

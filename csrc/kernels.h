@@ -15,7 +15,8 @@ void pool_forward(Tensor tokens, Matrix queries, Pointer<const double> mean, Poi
                   Pointer<float> unrounded, int threads);
 void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Pointer<const float> scores,
                    Pointer<const double> log_weights, Pointer<const float> pooled, Tensor grad_pooled,
-                   Pointer<const float> last_carried, Pointer<const float> last_baseline, double log_decay,
+                   Pointer<const float> last_carried, Pointer<const float> last_baseline, Pointer<const double> mean,
+                   Pointer<const double> log_weight, Pointer<const double> grad_log_weight, double log_decay,
                    Pointer<void> grad_tokens, Pointer<float> grad_queries, Pointer<float> first_carried,
                    Pointer<float> first_baseline, int threads);
 

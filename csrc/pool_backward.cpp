@@ -3,6 +3,7 @@
 //
 // The ds of frame t sum to E_t − E_{t−1}, with E_t = a_{t+1} (G_{t+1}·pooled_t − C_{t+1}). Rounding adds a little,
 // which dq = Σ ds·x would multiply by any offset that the tokens share, so that excess times pooled_t is taken off dq.
+// Between two calls, E is the gradient of the state's log weight.
 #include "pool.h"
 
 namespace lasar::LASAR_ISA {
@@ -18,14 +19,6 @@ namespace {
 template <class Token>
 constexpr bool kRemovesExcess = std::is_same_v<Token, float>;
 
-// Whether a frame's own tokens hold all of its weight, up to rounding.
-bool has_no_past(const float* scores, Index count, double log_weight) {
-  const float high = log_weight, low = log_weight - high;
-  return sum_over(count, [&](Floats sum, Index j, auto lanes) LASAR_LAMBDA {
-           return sum + only(lanes, exp(load(scores + j, lanes) - high - low));
-         }) > 1 - 1e-6f;
-}
-
 // One thread's work on pieces of frames, and its part of the queries' gradient.
 template <class Token>
 class PieceDifferentiator {
@@ -37,7 +30,6 @@ class PieceDifferentiator {
         scores_(scores),
         log_weights_(log_weights),
         grad_tokens_(grad_tokens),
-
         chunk_(episodes.chunk_tokens()),
         factors_(2 * episodes.H, episodes.chunk_tokens()),
         recent_(episodes.H, episodes.D),
@@ -89,11 +81,11 @@ class PieceDifferentiator {
     });
   }
 
-  // Follows `run`. `exact_sums` [H] is what the frame's ds sum to, or NaN if unknown; its first piece answers for it.
+  // Follows `run`. `exact_sums` [H] is what the frame's ds sum to; its first piece answers for it.
   void remove_excess(const float* pooled, const float* exact_sums, bool first_piece) {
     const Index D = episodes_.D;
     for (Index h = 0; h < episodes_.H; ++h) {
-      const float excess = std::isnan(exact_sums[h]) ? 0 : slope_sums_[h] - (first_piece ? exact_sums[h] : 0);
+      const float excess = slope_sums_[h] - (first_piece ? exact_sums[h] : 0);
       slope_sums_[h] = 0;
       for_vectors(D, [=, into = Into(recent_, recent_chunks_ > 0)](Index d, auto lanes)
                          LASAR_LAMBDA { into(h, d, -excess * load(pooled + h * D + d, lanes), lanes); });
@@ -155,7 +147,8 @@ class PieceDifferentiator {
 
 void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Pointer<const float> scores,
                    Pointer<const double> log_weights, Pointer<const float> pooled, Tensor grad_pooled,
-                   Pointer<const float> last_carried, Pointer<const float> last_baseline, double log_decay,
+                   Pointer<const float> last_carried, Pointer<const float> last_baseline, Pointer<const double> mean,
+                   Pointer<const double> log_weight, Pointer<const double> grad_log_weight, double log_decay,
                    Pointer<void> grad_tokens, Pointer<float> grad_queries, Pointer<float> first_carried,
                    Pointer<float> first_baseline, int threads) {
   const Episodes episodes(tokens, mask, queries.rows);
@@ -196,13 +189,17 @@ void pool_backward(Tensor tokens, Matrix queries, Pointer<const bool> mask, Poin
   // E_t − E_{t−1}, from frame `t`'s G and C. `outflow` brings E_t from the frame after, and takes E_{t−1} along.
   const auto exact_sum = [&](Index b, Index t, Index h, const float* carried, float baseline,
                              double& outflow) -> float {
-    const Index at = (b * T + t) * H + h;
-    if (t + 1 == T)
-      outflow = last_carried ? dot(last_carried + (b * H + h) * D, pooled + at * D, D) - last_baseline[b * H + h] : 0;
+    const Index at = (b * T + t) * H + h, state = b * H + h;
+    if (t + 1 == T) outflow = grad_log_weight ? grad_log_weight[state] : 0;
     const double own = outflow;
-    // The pooled tokens of a resumed state are not at hand.
-    if (t == 0) return has_no_past(scores + at * episodes.N, episodes.N, log_weights[at]) ? own : NAN;
-    outflow = kept_by_next(at - H) * (dot(carried, pooled + (at - H) * D, D) - baseline);
+    if (t > 0) {
+      outflow = kept_by_next(at - H) * (dot(carried, pooled + (at - H) * D, D) - baseline);
+    } else if (mean && log_weight[state] != -kInfinity) {  // In float64, as the earlier call will be given it.
+      const double product = std::transform_reduce(carried, carried + D, mean + state * D, 0.0);
+      outflow = std::exp(log_weight[state] + log_decay - log_weights[at]) * (product - baseline);
+    } else {
+      outflow = 0;
+    }
     return own - outflow;
   };
 

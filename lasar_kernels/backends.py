@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from lasar_kernels.checks import check_type
+
 BACKENDS = ("triton", "native", "reference")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -43,6 +45,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(tensor: Tensor) -> str:
     """The name of the back end that a call on `tensor` would take."""
+    check_type("tensor", tensor, Tensor)
     name = _choose(tensor.device, tensor.dtype, _forced.name)
     # The kernels have neither batching rules nor tangents, and a missing tangent would pass for zero.
     return "reference" if is_transformed() else name

@@ -20,6 +20,7 @@ from torch import Tensor
 
 _LIBRARY = torch.library.Library("lasar_kernels", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int: "int", bool: "bool"}
+_LONGEST_AXIS = 2**31 - 1  # Kernels count along an axis in 32 bits, though their offsets have 64.
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
@@ -110,7 +111,10 @@ class KernelOp:
         for i, strided in self._tensors:
             if (tensor := prepared[i]) is None:
                 continue
-            if is_marked(tensor):  # Kernels ask for a writable pointer, which the inference cache takes for a write.
+            if not tensor.untyped_storage().nbytes() or tensor.numel() > _LONGEST_AXIS:
+                _check_readable(tensor)
+            # The inference cache would take a kernel's pointer for a write, and a kernel would miss a lazy negation.
+            if is_marked(tensor) or tensor.is_neg():
                 prepared[i] = tensor.clone(memory_format=torch.contiguous_format)
             elif not (strided and tensor.stride(-1) == 1):
                 prepared[i] = tensor.contiguous()
@@ -138,6 +142,14 @@ def define_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..
 def is_plain_tensor(tensor: Tensor) -> bool:
     """Not a subclass, such as a sharded or fake tensor, nor a wrapper, such as a batch of gradients."""
     return type(tensor) in PLAIN_TENSORS and torch._C._has_storage(tensor)
+
+
+def _check_readable(tensor: Tensor) -> None:
+    shape = list(tensor.shape)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"an input of shape {shape} has had its storage freed, as by FSDP or an offloader")
+    if max(shape, default=0) > _LONGEST_AXIS:
+        raise ValueError(f"the kernels take fewer than 2**31 rows, or elements along an axis, got shape {shape}")
 
 
 def _is_observed() -> bool:

@@ -1,6 +1,5 @@
 """`atlas_attention`: its ops, gradient and public function."""
 
-import math
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows, nearest_code
 from lasar_kernels.backends import backend_for_call
-from lasar_kernels.checks import check_codebook, check_heads, check_tensor
+from lasar_kernels.checks import as_heads, as_number, check_codebook, check_tensor
 from lasar_kernels.ops import KernelOp, cast, empty, full_precision, wants_grad
 
 
@@ -123,11 +122,8 @@ def atlas_attention(
     check_codebook("keys", keys, "query", query)
     check_tensor("values", values, tuple(keys.shape), beside=query)
     width = query.shape[-1]
-    check_heads(heads, width)
-    if scale is None:
-        scale = max(width // heads, 1) ** -0.5
-    elif not isinstance(scale, (int, float)) or not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be a finite number, got {scale}")
+    heads = as_heads(heads, width)
+    scale = max(width // heads, 1) ** -0.5 if scale is None else as_number("scale", scale)
 
     rows = as_rows(query)
     backend = backend_for_call(rows, keys, values)

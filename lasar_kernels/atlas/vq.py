@@ -8,7 +8,7 @@ from torch import Tensor
 from lasar_kernels.atlas import reference
 from lasar_kernels.atlas.lookup import as_rows
 from lasar_kernels.backends import backend_for_call
-from lasar_kernels.checks import check_codebook, check_positive, check_tensor
+from lasar_kernels.checks import as_temperature, check_codebook, check_tensor
 from lasar_kernels.ops import KernelOp, empty, full_precision, wants_grad, weight_dtype
 
 
@@ -145,8 +145,7 @@ def vq_loss(x: Tensor, codes: Tensor, *, mask: Tensor | None = None, temperature
     if mask is not None:
         check_tensor("mask", mask, tuple(x.shape[:-1]), kind="bool", beside=x)
         mask = mask.reshape(-1)
-    temperature = max(x.shape[-1], 1) ** 0.5 if temperature is None else temperature
-    check_positive("temperature", temperature)
+    temperature = max(x.shape[-1], 1) ** 0.5 if temperature is None else as_temperature(temperature)
 
     rows = as_rows(x)
     backend = backend_for_call(rows, codes)

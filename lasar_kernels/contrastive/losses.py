@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lasar_kernels.checks import check_positive, check_tensor
+from lasar_kernels.checks import as_temperature, check_tensor, check_values
 from lasar_kernels.contrastive.dense import dense_contrast, dense_losses
 from lasar_kernels.contrastive.exclude import Exclude
 from lasar_kernels.contrastive.indexed import indexed_losses
@@ -28,7 +28,7 @@ def hard_negative_info_nce(
         bank: [M,D]. Its rows are read in place, never gathered.
         positives: integer [A] into the bank. An anchor with −1 has loss 0 and is left out of the mean.
         negatives: integer [A,n] into the bank, padded with −1.
-        temperature: a number or a 0-d tensor, which may be learned.
+        temperature: a number or a tensor of one element, which may be learned.
         reduction: "mean", "sum" or "none".
         in_batch: also count the other anchors' positives as negatives, except the anchor's own positive row.
     """
@@ -37,10 +37,10 @@ def hard_negative_info_nce(
     check_tensor("bank", bank, ("M", D), beside=anchors)
     check_tensor("positives", positives, (A,), kind="integer", beside=anchors)
     check_tensor("negatives", negatives, (A, "n"), kind="integer", beside=anchors)
-    temperature = _as_temperature(temperature, anchors, bank)
-    candidates = torch.cat([positives[:, None], negatives], 1).long()
-    in_range = (candidates.clamp(-1, bank.shape[0] - 1) == candidates).all()
-    torch._assert_async(in_range, "positives and negatives must be indices into bank, or -1: one is out of range")
+    temperature = _temperature_tensor(temperature, anchors, bank)
+    candidates = torch.cat([positives.long()[:, None], negatives.long()], 1)
+    in_range = candidates.clamp(-1, bank.shape[0] - 1) == candidates
+    check_values(in_range, "positives and negatives must be indices into bank, or -1: one is out of range")
 
     positives = candidates[:, 0]
     counted = positives >= 0
@@ -63,7 +63,7 @@ def grouped_info_nce(
     """
     check_tensor("features", features, ("A", "D"))
     check_tensor("groups", groups, (features.shape[0],), kind="integer", beside=features)
-    temperature, summed = _as_temperature(temperature, features), reduction != "none"
+    temperature, summed = _temperature_tensor(temperature, features), reduction != "none"
     losses, counted = dense_losses(features, features, groups.long(), temperature, Exclude.SELF, summed=summed)
     return _reduce(losses, reduction, counted)
 
@@ -84,7 +84,7 @@ def info_nce(
     check_tensor("query", query, ("A", "D"))
     A, D = query.shape
     check_tensor("positive_key", positive_key, (A, D), beside=query)
-    temperature = _as_temperature(temperature, query, positive_key)
+    temperature = _temperature_tensor(temperature, query, positive_key)
     own = torch.arange(A, device=query.device)
 
     if negative_keys is None:
@@ -106,14 +106,16 @@ def info_nce(
     return _reduce(losses, reduction)
 
 
-def _as_temperature(temperature: float | Tensor, *inputs: Tensor) -> Tensor:
+def _temperature_tensor(temperature: float | Tensor, *inputs: Tensor) -> Tensor:
     dtype, device = accumulation_dtype(*inputs), inputs[0].device
     if not isinstance(temperature, Tensor):
-        check_positive("temperature", temperature)
-        return torch.full((), temperature, dtype=dtype, device=device)
+        return torch.full((), as_temperature(temperature), dtype=dtype, device=device)
+    if temperature.shape == (1,):  # FSDP cannot shard a 0-d parameter.
+        temperature = temperature[0]
     check_tensor("temperature", temperature, ())
-    torch._assert_async((temperature > 0) & (temperature < torch.inf), "temperature must be positive and finite")
-    return temperature.to(device, dtype)
+    temperature = temperature.to(device, dtype)
+    check_values((temperature > 0) & (temperature < torch.inf), "temperature must be positive and finite")
+    return temperature
 
 
 def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:

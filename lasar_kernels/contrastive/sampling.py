@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lasar_kernels.checks import check_tensor
+from lasar_kernels.checks import as_count, check_tensor, check_type, check_values
 from lasar_kernels.ops import define_op
 
 
@@ -46,22 +46,21 @@ def sample_hard_negatives(
     M, device = queries.shape[0], queries.device
     for name, labels in (("answers", answers), ("templates", templates), ("regions", regions)):
         check_tensor(name, labels, (M,), kind="integer", beside=queries)
-    if not isinstance(counts, Sequence) or len(counts) != 3 or any(not isinstance(n, int) or n < 0 for n in counts):
-        raise ValueError(f"counts must be three integers that are not negative, got {counts!r}")
+    if not isinstance(counts, Sequence) or len(counts) != 3:
+        raise ValueError(f"counts must be three integers in a tuple or list, got {counts!r}")
+    counts = [1, *[as_count("each of counts", count, least=0) for count in counts]]
     if anchors is None:
         anchors = torch.arange(M, device=device)
     else:
         check_tensor("anchors", anchors, ("A",), kind="integer", beside=queries)
         anchors = anchors.long()
-        torch._assert_async(
-            ((anchors >= 0) & (anchors < M)).all(), "anchors must index the labels: one is out of range"
-        )
+        check_values((anchors >= 0) & (anchors < M), "anchors must index the labels: one is out of range")
 
-    counts = [1, *counts]
     shape = (max(counts), len(counts), anchors.shape[0])
     if generator is None:
         noise = torch.randint(2**62, shape, device=device)
     else:
+        check_type("generator", generator, torch.Generator)
         noise = torch.randint(2**62, shape, device=device, generator=generator)
     labels = torch.stack([queries.long(), answers.long(), templates.long(), regions.long()])
     positives, negatives = _sample(labels, anchors, noise, counts)
@@ -83,26 +82,30 @@ def _select(labels: Tensor, anchors: Tensor, noise: Tensor, counts: list[int]) -
         _Peers(label[by_place], label[anchors]) for label in (answer, template, pair, _renumber(pair * M + template))
     )
 
-    def rank_of_distractors(positions: Tensor) -> Tensor:
+    def rank_of_distractors(positions: Tensor, pairs_before: Tensor) -> Tensor:
         """How many rows before each position share neither the anchor's template nor its query and answer."""
-        return positions - same_template.before(positions) - same_pair.before(positions) + same_both.before(positions)
+        return positions - same_template.before(positions) - pairs_before + same_both.before(positions)
 
     spatial = _nested_ranges(pair_keys, query[anchors], answer[anchors])
     positive = torch.stack([spatial[1], position, position + 1, spatial[2]])
     places = _nested_ranges(place_keys, region[anchors], query[anchors])
     semantic = places - same_answer.before(places)
     whole = torch.zeros_like(position)
-    distractor = rank_of_distractors(torch.stack([whole, places[0], places[3], whole + M]))
+    elsewhere = torch.stack([whole, places[0], places[3], whole + M])
+    pairs_before = same_pair.before(elsewhere)
+    distractor = rank_of_distractors(elsewhere, pairs_before)
     ranks, drawn = _draw(torch.stack([positive, spatial, semantic, distractor], 1), counts, noise)
     positive, spatial, semantic, distractor = (ranks[:count, i] for i, count in enumerate(counts))
 
-    # Bisect the anchor's positives for how many precede each distractor. The CPU can look up the longest list for free.
-    available = same_pair.before(whole + M)
+    # Bisect the anchor's positives for how many precede each distractor. That matters only if one of them has another
+    # template, and the CPU can look up the longest such list for free.
+    available = pairs_before[-1]
+    longest = int(available.where(available > same_both.before(whole + M), 0).max()) if labels.is_cpu else M
     passed = torch.zeros_like(distractor)
-    for bit in reversed(range((int(available.max()) if labels.is_cpu else M).bit_length())):
-        further = passed + (1 << bit)
-        precedes = (further <= available) & (rank_of_distractors(same_pair.position(further - 1)) <= distractor)
-        passed = further.where(precedes, passed)
+    for bit in reversed(range(longest.bit_length())):
+        last = passed + ((1 << bit) - 1)
+        precedes = (last < available) & (rank_of_distractors(same_pair.position(last), last) <= distractor)
+        passed.add_(precedes, alpha=1 << bit)
     skipped = passed - same_both.before(same_pair.position(passed).where(passed < available, M))
 
     near = by_pair[torch.cat([positive, spatial]).clamp_max(M - 1)]
@@ -161,9 +164,14 @@ def _draw(bounds: Tensor, counts: list[int], noise: Tensor) -> tuple[Tensor, Ten
     sizes = (gap - start) + (stop - resume)
     spare = torch.stack([size - count for size, count in zip(sizes, counts, strict=True)]).clamp_min(0)
     # Floyd's algorithm: each slot draws up to its ceiling, and takes the ceiling itself if the draw is a repeat.
-    ceilings = spare + torch.arange(len(noise), device=noise.device)[:, None, None]
-    ranks = noise % (ceilings + 1)
-    for slot in range(1, len(ranks)):
-        ranks[slot] = ceilings[slot].where((ranks[:slot] == ranks[slot]).any(0), ranks[slot])
-    ranks += start
+    slots = torch.arange(len(noise), device=noise.device)[:, None, None]
+    ceilings = spare + slots
+    draws = noise % (ceilings + 1)
+    # A repeat is an earlier draw, or the ceiling of an earlier slot with a repeat. Doubling follows such chains.
+    ordered, order = draws.sort(dim=0, stable=True)
+    repeats = torch.zeros_like(draws, dtype=torch.bool).scatter_(0, order[1:], ordered[1:] == ordered[:-1])
+    earlier = (draws - spare).where(draws >= spare, slots)
+    for _ in range((len(noise) - 1).bit_length()):
+        repeats, earlier = repeats | repeats.gather(0, earlier), earlier.gather(0, earlier)
+    ranks = start + ceilings.where(repeats, draws)
     return ranks.where(ranks < gap, ranks + (resume - gap)), ceilings < sizes

@@ -5,7 +5,7 @@ from torch import Tensor
 from lasar_kernels.atlas.attention import atlas_attention
 from lasar_kernels.atlas.lookup import nearest_code
 from lasar_kernels.atlas.vq import VQLoss, vq_loss
-from lasar_kernels.checks import check_heads, check_tensor
+from lasar_kernels.checks import as_heads, check_tensor
 from lasar_kernels.nn.cache import cached_per_weight_version
 from lasar_kernels.nn.codebook import Codebook
 from lasar_kernels.nn.linear import project
@@ -36,8 +36,7 @@ class Atlas(Codebook):
         self, dim: int, num_codes: int = 512, heads: int = 8, project: bool = True, *, patience: int = 25
     ) -> None:
         super().__init__(dim, num_codes, patience)
-        check_heads(heads, dim)
-        self.heads = heads
+        self.heads = as_heads(heads, self.dim)
         self.projections = Projections(dim, heads) if project else None
 
     def forward(self, query: Tensor, *, return_nearest: bool = False) -> Tensor | tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lasar_kernels.checks import check_decay, check_tensor
+from lasar_kernels.checks import as_decay, check_tensor, check_type
 from lasar_kernels.nn.cache import cached_per_weight_version, refresh_captured
 from lasar_kernels.nn.linear import project, project_heads
 from lasar_kernels.nn.projections import Projections, check_projectable, fold_keys
@@ -28,9 +28,8 @@ class AttentionPool(nn.Module):
 
     def __init__(self, dim: int, heads: int = 8, *, decay: float = 1.0) -> None:
         super().__init__()
-        check_decay(decay)
-        self.dim, self.heads, self.decay = dim, heads, decay
         self.projections = Projections(dim, heads)
+        self.dim, self.heads, self.decay = int(dim), int(heads), as_decay(decay)
         self.query = nn.Parameter(torch.empty(dim))
         self.reset_parameters()
         self.register_load_state_dict_post_hook(refresh_captured)
@@ -43,6 +42,8 @@ class AttentionPool(nn.Module):
         cls, attention: nn.MultiheadAttention, query: Tensor, *, decay: float = 1.0
     ) -> "AttentionPool":
         """A pool with copies of `attention`'s weights and of its one `query` ([D] or [1,1,D])."""
+        check_type("attention", attention, nn.MultiheadAttention)
+        check_type("query", query, Tensor)
         check_tensor("query", query.flatten(), (attention.embed_dim,))
         pool = cls(attention.embed_dim, attention.num_heads, decay=decay).to(attention.out_proj.weight)
         pool.projections.load_multihead_attention(attention)

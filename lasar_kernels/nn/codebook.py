@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lasar_kernels.atlas.lookup import as_rows
-from lasar_kernels.checks import check_count, check_tensor
+from lasar_kernels.checks import as_count, check_tensor
 from lasar_kernels.nn.cache import note_training, refresh_captured
 from lasar_kernels.ops import accumulation_dtype
 
@@ -26,9 +26,8 @@ class Codebook(nn.Module):
 
     def __init__(self, dim: int, num_codes: int, patience: int) -> None:
         super().__init__()
-        for name, value in (("dim", dim), ("num_codes", num_codes), ("patience", patience)):
-            check_count(name, value)
-        self.dim, self.num_codes, self.patience = dim, num_codes, patience
+        self.dim, self.num_codes = as_count("dim", dim), as_count("num_codes", num_codes)
+        self.patience = as_count("patience", patience)
         self.codes = nn.Parameter(torch.empty(num_codes, dim))
         self.register_buffer("idle", torch.empty(num_codes, dtype=torch.int64))
         self.reset_parameters()
@@ -87,7 +86,7 @@ class Codebook(nn.Module):
 
     @torch.no_grad()
     def _restart(self, rows: Tensor, mask: Tensor | None) -> None:
-        dead = self.idle >= self.patience * self.num_codes
+        dead = self.idle >= min(self.patience * self.num_codes, _NEVER_USED)
         # Drawn before the shortcut, so that the random stream does not depend on which codes are dead.
         priority = torch.rand(rows.shape[0], device=rows.device)
         if _is_recomputing() or (dead.is_cpu and not torch.compiler.is_compiling() and not dead.any()):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lasar_kernels.checks import check_count, check_heads
+from lasar_kernels.checks import as_count, as_heads, check_type
 from lasar_kernels.nn.cache import refresh_captured
 from lasar_kernels.ops import autocast_dtype
 
@@ -13,9 +13,8 @@ class Projections(nn.Module):
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        check_count("dim", dim)
-        check_heads(heads, dim)
-        self.heads = heads
+        dim = as_count("dim", dim)
+        self.heads = as_heads(heads, dim)
         self.query_weight = nn.Parameter(torch.empty(dim, dim))
         self.key_weight = nn.Parameter(torch.empty(dim, dim))
         self.value_weight = nn.Parameter(torch.empty(dim, dim))
@@ -34,6 +33,7 @@ class Projections(nn.Module):
 
     def load_multihead_attention(self, attention: nn.MultiheadAttention) -> None:
         """Copy the weights of `attention`, whose dropout is ignored."""
+        check_type("attention", attention, nn.MultiheadAttention)
         dim = self.query_bias.shape[0]
         if (attention.embed_dim, attention.num_heads) != (dim, self.heads) or not is_foldable(attention):
             raise ValueError(

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lasar_kernels.atlas.lookup import nearest_code
+from lasar_kernels.atlas.lookup import as_rows, nearest_code
 from lasar_kernels.backends import backend_for_call
+from lasar_kernels.checks import as_number
 from lasar_kernels.nn.codebook import Codebook
 from lasar_kernels.ops import accumulation_dtype, weight_dtype
 
@@ -25,7 +26,9 @@ class VectorQuantizer(Codebook):
 
     def __init__(self, dim: int, num_codes: int, *, commitment_weight: float = 1.0, patience: int = 25) -> None:
         super().__init__(dim, num_codes, patience)
-        self.commitment_weight = commitment_weight
+        self.commitment_weight = as_number("commitment_weight", commitment_weight)
+        if commitment_weight < 0:
+            raise ValueError(f"commitment_weight must not be negative, got {commitment_weight}")
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Quantize `x` [...,D].
@@ -79,7 +82,8 @@ class _LeanQuantize(torch.autograd.Function):
         ctx.num_codes = len(codes)
         if not ctx.needs_input_grad[0]:
             ctx.mark_non_differentiable(quantized)
-        return quantized, torch.linalg.vector_norm(residuals, dim=-1, dtype=torch.float32).square().sum()
+        norms = [torch.linalg.vector_norm(part, dim=-1, dtype=torch.float32) for part in _parts(residuals)]
+        return quantized, torch.cat(norms).square().sum()
 
     @staticmethod
     @once_differentiable
@@ -87,11 +91,25 @@ class _LeanQuantize(torch.autograd.Function):
         residuals, indices, mask = ctx.saved_tensors
         slope, grad_x, grad_codes = 2 * grad_error, None, None
         if ctx.needs_input_grad[1]:
-            sums_in_float32 = residuals.is_cuda and indices.numel() > _MOST_ROWS_SUMMED_IN_HALF
-            sums = torch.ops.aten.embedding_dense_backward(
-                residuals if sums_in_float32 else residuals.float(), indices, ctx.num_codes, -1, False
-            )
-            grad_codes = sums.float() * -slope
+            grad_codes = _sum_by_code(residuals, indices.flatten(), ctx.num_codes).mul_(-slope)
         if ctx.needs_input_grad[0]:
             grad_x = _kept(grad_quantized, mask).addcmul(residuals, slope.to(residuals.dtype))
         return grad_x, grad_codes, None, None
+
+
+def _parts(residuals: Tensor) -> tuple[Tensor, ...]:
+    """The rows, in runs that stay in the cache if the CPU must first copy them to float32."""
+    rows = as_rows(residuals)
+    return rows.split(1 + 2**18 // rows.shape[1]) if rows.is_cpu and rows.dtype != torch.float32 else (rows,)
+
+
+def _sum_by_code(residuals: Tensor, indices: Tensor, num_codes: int) -> Tensor:
+    """In float32 and in a fixed order, which `index_add_` keeps only on the CPU."""
+    if residuals.is_cpu:
+        parts = _parts(residuals)
+        sums = residuals.new_zeros(num_codes, residuals.shape[-1], dtype=torch.float32)
+        for part, chosen in zip(parts, indices.split(len(parts[0])), strict=True):
+            sums.index_add_(0, chosen, part.float())
+        return sums
+    rows = as_rows(residuals if len(indices) > _MOST_ROWS_SUMMED_IN_HALF else residuals.float())
+    return torch.ops.aten.embedding_dense_backward(rows, indices, num_codes, -1, False).float()

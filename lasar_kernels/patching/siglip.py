@@ -25,7 +25,7 @@ def _pool(head: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
     query_weight, key_weight, value_weight = attention.in_proj_weight.chunk(3)
     query_bias, _, value_bias = (None,) * 3 if attention.in_proj_bias is None else attention.in_proj_bias.chunk(3)
     queries = fold_keys(F.linear(head.probe[0], query_weight, query_bias), key_weight, attention.num_heads)
-    pooled, _ = episodic_pool(tokens[:, None], queries[:, 0], mask=None if mask is None else mask.bool()[:, None])
+    pooled = episodic_pool(tokens[:, None], queries[:, 0], mask=None if mask is None else mask.bool()[:, None])[0]
     values = project_heads(pooled[:, 0], value_weight, value_bias)
     output = F.linear(values, attention.out_proj.weight, attention.out_proj.bias)
     return output + head.mlp(head.layernorm(output))

@@ -5,6 +5,8 @@ import warnings
 
 from torch import nn
 
+from lasar_kernels.checks import check_type
+
 # The class of a head, and the module here with a subclass of the same name. Keeping the name keeps Transformers' and
 # FSDP's rules for placing modules, which go by it. A library is imported only once a model is seen to use it.
 _REPLACEMENTS = {
@@ -20,8 +22,7 @@ def patch(model: nn.Module) -> list[str]:
     Outputs, gradients, parameters and `state_dict` keys stay the same. A head whose keys or values are not plain
     linear maps of the tokens (normalised, quantized, adapted or hooked) is left alone. Warns if nothing was swapped.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_type("model", model, nn.Module)
     swapped, left = [], []
     for name, module in model.named_modules():
         original = type(module)

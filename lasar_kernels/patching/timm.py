@@ -25,7 +25,7 @@ class AttentionPoolLatent(attention_pool.AttentionPoolLatent):
         value_bias = None if self.kv.bias is None else self.kv.bias[D:]
         queries = fold_keys(self.q(self.latent)[0], key_weight, H).flatten(0, 1)
         if attn_mask is None:
-            pooled, _ = episodic_pool(x[:, None], queries)
+            pooled = episodic_pool(x[:, None], queries)[0]
         else:  # NaFlex adds its mask to the scores. The kernel only selects, but the algebra still holds.
             bias = attn_mask.expand(B, H, L, N).reshape(B, 1, H * L, N)
             pooled = F.scaled_dot_product_attention(queries.expand(B, 1, -1, -1), x[:, None], x[:, None], bias, scale=1)

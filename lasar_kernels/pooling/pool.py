@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lasar_kernels.backends import backend_for_call
-from lasar_kernels.checks import check_decay, check_tensor
+from lasar_kernels.checks import as_decay, check_tensor, check_type
 from lasar_kernels.ops import KernelOp, cast, empty, full_precision, wants_grad, widest_dtype
 from lasar_kernels.pooling import reference
 from lasar_kernels.pooling.state import PoolState
@@ -67,6 +67,9 @@ def pool_backward(
     grad_pooled: Tensor,
     carried: Tensor | None,
     baseline: Tensor | None,
+    mean: Tensor | None,
+    log_weight: Tensor | None,
+    grad_log_weight: Tensor | None,
     log_decay: float,
     want_tokens: bool,
     want_state: bool,
@@ -77,6 +80,8 @@ def pool_backward(
         ds_tn = w_tn (x_tn · G_t − C_t)        dx_tn = Σ_h w_tn·G_t + ds_tn·q        dq = Σ ds_tn·x_tn
 
     `carried` and `baseline` (float32) stand for a_T·G_T and a_T·C_T. Where L_t is −inf, a_{t+1} and w_t are 0.
+    The old state (`mean`, `log_weight`) and the new one's `grad_log_weight` (all float64) fix what the ds must sum to,
+    which a back end may use to take rounding out of dq.
     """
     B, T, N, D = tokens.shape
     H = queries.shape[0]
@@ -109,9 +114,8 @@ def _gradients(ctx: Any, grad: Pooled) -> tuple[Tensor | None, ...]:
         carried = grad_mean.float()
         baseline = ((grad_mean * new_mean).sum(-1) - (0 if grad.log_weight is None else grad.log_weight)).float()
     saved = (tokens, queries, mask, scores, log_weights, pooled)
-    out = _backward(
-        *saved, grad_pooled, carried, baseline, ctx.log_decay, ctx.needs_input_grad[0], want_state, ctx.backend
-    )
+    ends = (carried, baseline, mean, log_weight, grad.log_weight)
+    out = _backward(*saved, grad_pooled, *ends, ctx.log_decay, ctx.needs_input_grad[0], want_state, ctx.backend)
     if not want_state:
         return out.tokens, out.queries
     share = (log_weight + ctx.log_decay - log_weights[:, 0]).exp().masked_fill(log_weight == -torch.inf, 0)
@@ -143,11 +147,10 @@ def episodic_pool(
     H = queries.shape[0]
     if mask is not None:
         check_tensor("mask", mask, (B, T, N), kind="bool", beside=tokens)
-    check_decay(decay)
+    decay = as_decay(decay)
     mean = log_weight = None
     if state is not None:
-        if not isinstance(state, PoolState):
-            raise TypeError(f"state must be a PoolState, got {type(state).__name__}")
+        check_type("state", state, PoolState)
         check_tensor("state.mean", state.mean, (B, H, D), beside=tokens)
         check_tensor("state.log_weight", state.log_weight, (B, H), beside=tokens)
         wide = widest_dtype(tokens.device)

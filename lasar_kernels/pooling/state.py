@@ -31,6 +31,8 @@ class PoolState:
         return PoolState(self.mean.detach(), self.log_weight.detach())
 
     def to(self, device: torch.device | str) -> "PoolState":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a PoolState keeps its own dtype: give only a device, got {device}")
         dtype = widest_dtype(torch.device(device))
         return PoolState(self.mean.to(device, dtype), self.log_weight.to(device, dtype))
 
@@ -43,8 +45,8 @@ class PoolState:
 
     def __getitem__(self, index: Any) -> "PoolState":
         """Select episodes. A single index gives a batch of one."""
-        if isinstance(index, tuple) and len(index) > 1:
-            raise IndexError(f"index must select over the batch alone, got {index}")
+        if (isinstance(index, tuple) and len(index) > 1) or index is None or getattr(index, "ndim", 0) > 1:
+            raise IndexError("index must select over the batch alone, in one dimension")
         mean, log_weight = self.mean[index], self.log_weight[index]
         return PoolState(mean, log_weight) if mean.ndim == 3 else PoolState(mean[None], log_weight[None])
 

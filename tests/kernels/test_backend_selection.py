@@ -46,12 +46,19 @@ def run_python(code):
     assert done.returncode == 0, done.stderr
 
 
-def test_import_and_cpu_calls_load_nothing_heavy():
+def test_cpu_calls_need_only_torch_and_load_nothing_heavy():
     run_python("""
-import sys, torch, lasar_kernels as lk
-x = torch.randn(1, 2, 3, 8, requires_grad=True)
-lk.nn.Atlas(8)(lk.nn.AttentionPool(8)(x)[0]).sum().backward()
-lk.sample_hard_negatives(*torch.zeros(4, 5, dtype=torch.int64))
+import sys
+sys.modules["numpy"] = None
+import torch, lasar_kernels as lk
+x, labels = torch.randn(1, 5, 3, 8, requires_grad=True), torch.zeros(4, 5, dtype=torch.int64)
+pool, atlas = lk.nn.AttentionPool(8), lk.nn.Atlas(8)
+loss = atlas.vq_loss(x).entropy + lk.nn.VectorQuantizer(8, 4)(x)[2]
+rows = atlas(pool(x)[0])[0]
+loss += lk.grouped_info_nce(rows, labels[0]) + lk.info_nce(rows, rows)
+(loss + lk.hard_negative_info_nce(rows, rows, *lk.sample_hard_negatives(*labels), in_batch=True)).backward()
+with torch.inference_mode():
+    atlas(pool(x)[0], return_nearest=True)
 loaded = {"lasar", "transformers", "timm", "triton", "torch._dynamo"} & set(sys.modules)
 assert not loaded, loaded
 """)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 
 import kernel_oracles as oracles
 import pytest
@@ -70,6 +71,13 @@ def test_only_codes_idle_for_patience_calls_restart(device, make):
         assert torch.equal(module.codes, codes)
     quantize(module, x)
     assert len(sources(module.codes[:4], x)) == 4 and torch.equal(module.codes[4:], codes[4:])
+
+
+@every_codebook
+def test_endless_patience_still_starts_from_data(make):
+    module, x = make(patience=sys.maxsize), torch.randn(40, WIDTH)
+    quantize(module, x)
+    assert len(sources(module.codes, x)) == CODES
 
 
 @every_codebook
@@ -144,7 +152,7 @@ def test_the_quantizer_returns_exact_codes_and_passes_gradients_straight_through
 def test_half_precision_codes_get_the_gradient_of_all_their_rows(device):
     module = lk.nn.VectorQuantizer(WIDTH, 2).to(device, torch.bfloat16)
     module.set_codes(torch.randn(2, WIDTH))
-    x, codes = torch.randn(5000, WIDTH).to(module.codes), module.codes.double()
+    x, codes = torch.randn(25_000, WIDTH).to(module.codes), module.codes.double()
     (expected,) = torch.autograd.grad(oracles.vq(x.double(), codes)["codebook"], codes)
     assert_near(torch.autograd.grad(module(x)[2], module.codes)[0], expected, torch.bfloat16)
 

@@ -92,6 +92,21 @@ def test_narrow_index_dtypes(device, dtype):
     check(case.but(**{name: case.inputs[name].to(dtype) for name in ("positives", "negatives")}).to(device))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint64, torch.uint32])
+def test_unsigned_indices_as_search_libraries_return_them(dtype):
+    case = cases.hard_negative().but(negatives=torch.randint(11, (7, 5)))
+    assert_identical(case.but(negatives=case.inputs["negatives"].to(dtype))(), case())
+
+
+def test_vmap_over_indices_still_checks_them():
+    case = cases.hard_negative()
+    losses = torch.func.vmap(lambda positives: case.but(positives=positives)()["loss"])
+    positives = torch.randint(11, (2, 7))
+    torch.testing.assert_close(losses(positives)[1], case.but(positives=positives[1])()["loss"])
+    with pytest.raises(ValueError, match="out of range"):
+        losses(positives + 11)
+
+
 def test_groups_are_compared_in_all_64_bits(backend):
     check(cases.grouped(6).but(groups=torch.tensor([0, 2**32, -1, 0, 2**32, -1])).to(backend.device))
 
@@ -143,5 +158,5 @@ def test_nan_in_a_counted_anchor_shows(backend, make):
 def test_an_index_out_of_range_is_an_error(name, index, in_batch):
     case = cases.hard_negative(in_batch=in_batch)
     case.inputs[name][0] = index
-    with pytest.raises(RuntimeError, match=f"{name}.*out of range"):
+    with pytest.raises(ValueError, match=f"{name}.*out of range"):
         case()

@@ -98,6 +98,11 @@ def test_expanded_inputs_and_upstream_gradients(backend, make):
     check(cases.Case(summed(case.function), summed(case.oracle), case.inputs, case.data, case.losses))
 
 
+def test_a_lazily_negated_input(backend):
+    case = cases.lookup().but(x=torch.tensor([[1j]]), codes=torch.tensor([[1.0], [-1.0]]).to(backend.device))
+    assert case.but(x=case.inputs["x"].to(backend.device).conj().imag)()["indices"].tolist() == [1]
+
+
 @every_kernel
 def test_inputs_are_left_unchanged(backend, make):
     case = make().to(backend.device)

@@ -57,6 +57,12 @@ def test_every_subset_is_equally_likely(device):
         assert ((chosen.T @ chosen).cpu() / len(anchors) - expected).abs().max() < 0.015  # Over 4 standard errors.
 
 
+def test_long_draws_that_nearly_exhaust_their_class_stay_distinct(device):
+    """Repeats then form long chains."""
+    rows = torch.arange(1100, device=device)
+    assert_valid([rows] * 4, rows[:20], (0, 0, 1090))
+
+
 def test_a_bank_of_100_000_rows(device):
     labels = [torch.randint(kinds, (100_000,), device=device, dtype=torch.int32) for kinds in (5000, 4, 12, 3000)]
     assert_valid(labels, torch.randint(100_000, (40,), device=device))
@@ -87,5 +93,5 @@ def test_compiles_once_for_all_sizes(device):
 
 @pytest.mark.parametrize("anchor", [-1, 5])
 def test_an_anchor_out_of_range_is_an_error(anchor):
-    with pytest.raises(RuntimeError, match=r"anchors.*out of range"):
+    with pytest.raises(ValueError, match=r"anchors.*out of range"):
         lk.sample_hard_negatives(*torch.zeros(4, 5, dtype=torch.int64), anchors=torch.tensor([anchor]))

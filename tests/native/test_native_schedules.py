@@ -72,11 +72,20 @@ def test_pooling(B, T, N, D, H, dtype):
 
 @pytest.mark.parametrize(("offset", "spread"), [(30, 1), (1, 0.05)])
 @pytest.mark.parametrize(("B", "T", "N", "D"), [(2, 37, 11, 77), (1, 2, 197, 700)])
-def test_pooling_tokens_that_share_an_offset(B, T, N, D, offset, spread):
+@pytest.mark.parametrize("calls", [1, 8])
+def test_pooling_tokens_that_share_an_offset(B, T, N, D, offset, spread, calls):
     mask = torch.rand(B, T, N) < 0.4
     mask[0, : T // 7] = False
     tokens = offset * torch.randn(D) + spread * torch.randn(B, T, N, D)
-    check(lambda *inputs: lk.episodic_pool(*inputs, mask=mask)[:1], tokens, torch.randn(3, D) * D**-0.5)
+
+    def streamed(tokens, queries):
+        state, parts = None, []
+        for frames, kept in zip(tokens.chunk(calls, 1), mask.chunk(calls, 1), strict=True):
+            pooled, state = lk.episodic_pool(frames, queries, mask=kept, state=state, decay=0.9)
+            parts.append(pooled)
+        return [torch.cat(parts, 1)]
+
+    check(streamed, tokens, torch.randn(3, D) * D**-0.5)
 
 
 ATLAS_SIZES = pytest.mark.parametrize(

@@ -16,9 +16,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    from lasar.folders import claim
+    from lasar.training.budget import LONG, check_seed
+
+    # `run_demo` checks these too, but only after the seconds that torch takes to load.
+    check_seed(options.seed)
+    if options.out and options.out.exists() and not options.ablation:
+        claim(options.out)
+
     from lasar.training.ablation import run_ablation
     from lasar.training.demo import run_demo
-    from lasar.training.recipe import LONG
 
     settings = {"device": options.device, "seed": options.seed, "budget": LONG if options.long else None}
     if options.ablation:

@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     start = parser.add_mutually_exclusive_group().add_argument
     start("--preset", choices=("tiny", "slim", "paper"), help="the model to start from (default: slim)")
     start("--from", type=Path, dest="checkpoint", metavar="CHECKPOINT", help="start from these weights instead")
-    add("--config", type=Path, metavar="FILE", help="settings in TOML, such as configs/paper-8xa100.toml")
+    add("--config", type=Path, metavar="FILE", help="settings in TOML")
     add(
         "--set",
         nargs="+",
@@ -26,15 +26,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    from lasar.folders import require_resumable
+    from lasar.training.corpus import Corpus
+    from lasar.training.run_folder import RECORD
+    from lasar.training.settings import model_config, read_config
+
+    start = str(options.checkpoint.expanduser().absolute()) if options.checkpoint else options.preset
+    chosen = [f"start={start!r}"] if start else []
+    config = read_config(options.config, [*options.set, *chosen])
+    # `train` checks these too, but only after the seconds that torch takes to load.
+    model_config(config, Corpus(options.stores, allow_held_out=config.allow_held_out).embodiment)
+    require_resumable(options.out / RECORD, {})
+
     import transformers
 
     from lasar.training.processes import Processes
     from lasar.training.run import train
-    from lasar.training.settings import read_config
 
-    start = str(options.checkpoint.absolute()) if options.checkpoint else options.preset
-    chosen = [f"start={start!r}"] if start else []
-    config = read_config(options.config, [*options.set, *chosen])
     transformers.logging.set_verbosity_error()  # it warns about SigLIP's text tower, which is never used
     processes = Processes(options.device)
     train(options.stores, options.out, config, processes)

@@ -13,21 +13,13 @@ from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
 from lasar.evaluation import Scores, roll_out, score
-from lasar.evaluation.rollouts import QUESTIONS
+from lasar.evaluation.protocol import QUESTIONS
 from lasar.folders import atomically, claim_or_resume, read_json, write_json
-from lasar.mindcraft.workers import ignoring_ctrl_c
 from lasar.model import ModelConfig, load_model, save_model
+from lasar.training.budget import Budget, check_seed
 from lasar.training.feature_cache import digest
-from lasar.training.recipe import (
-    Budget,
-    Groundwork,
-    Journal,
-    check_seed,
-    demo_config,
-    one_thread,
-    stream_for,
-    unseen_tasks,
-)
+from lasar.training.pool import cancelling, starting_workers
+from lasar.training.recipe import Groundwork, Journal, demo_config, one_thread, stream_for, unseen_tasks
 
 SEEDS = 3
 MAX_WORKERS = 4  # each holds its own episodes: 2 GB at the demo's budget
@@ -81,13 +73,14 @@ def run_ablation(out: Path, *, device: str | None = None, seed: int = 0, budget:
     due = {run: folder for run, folder in runs.items() if not (folder / "metrics.json").exists()}
     print(f"{len(due)} of {len(runs)} runs to do, in {out}", flush=True)
     with one_thread() as cores:
-        with ignoring_ctrl_c():
+        with starting_workers():
             jobs = [delayed(_run)(folder, *run, budget, where) for run, folder in due.items()]
             finished = Parallel(min(cores, MAX_WORKERS), return_as="generator_unordered", pre_dispatch="n_jobs")(jobs)
-        for folder in finished:
-            scores = read_json(folder / "metrics.json")
-            shown = (f"{COLUMNS[key]} {scores[key]:.1%}" for key in ("sr", "qa_acc") if key in scores)
-            print(f"{folder.name}: {', '.join(shown)}", flush=True)
+        with cancelling(finished):
+            for folder in finished:
+                scores = read_json(folder / "metrics.json")
+                shown = (f"{COLUMNS[key]} {scores[key]:.1%}" for key in ("sr", "qa_acc") if key in scores)
+                print(f"{folder.name}: {', '.join(shown)}", flush=True)
     _groundwork.cache_clear()
 
     table = tabulate({row: [read_json(runs[row, each] / "metrics.json") for each in seeds] for row in NAMES})
@@ -114,7 +107,7 @@ def tabulate(rows: Mapping[str, Sequence[Scores]]) -> str:
 def _run(folder: Path, row: str, seed: int, budget: Budget, device: torch.device) -> Path:
     disable_progress_bar()
     folder.mkdir(exist_ok=True)
-    with FileLock(folder / ".lock"), one_thread():  # a killed command's worker may still be at this run
+    with FileLock(folder / ".lock"), one_thread():  # another command may be at this run
         config, checkpoint = row_config(row), folder / "checkpoint"
         if not checkpoint.exists():
             trainer = _groundwork(budget, seed, device).train(config, journal := Journal())

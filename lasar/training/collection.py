@@ -8,8 +8,8 @@ import torch
 
 from lasar.embodiment import Action, Embodiment
 from lasar.mindcraft import Episode, Walk, generate_episodes, generate_task
-from lasar.mindcraft.workers import ignoring_ctrl_c
 from lasar.model import NO_ACTION, Features, Lasar, Stream
+from lasar.training.pool import cancelling, starting_workers
 from lasar.training.samples import Sample
 
 QUESTIONS = 16  # of which each visit to an episode draws a few
@@ -20,17 +20,15 @@ EXPERT_SHARE = 0.2  # of the steps of a DAgger walk; enough to free an agent tha
 MAX_DAGGER_STEPS = 100
 
 
-def expert_episodes(houses: range, embodiment: Embodiment, **options: float) -> Iterator[Episode]:
-    """Walks with a few detours, one a training house, rendered by as many processes as torch has threads.
-
-    They come in lots, so that frames never pile up and the caller's threads never compete with the workers.
-    """
+def expert_episodes(houses: range, embodiment: Embodiment, workers: int, **options: float) -> Iterator[Episode]:
+    """Walks with a few detours, one a training house. Workers render them in lots, so that frames never pile up."""
     for start in range(0, len(houses), EPISODES_IN_FLIGHT):
         lot = houses[start : start + EPISODES_IN_FLIGHT]
-        workers = torch.get_num_threads()
-        with ignoring_ctrl_c():
+        with starting_workers():
             episodes = generate_episodes("train", lot, embodiment, workers=workers, detours=DETOURS, **options)
-        yield from list(episodes)
+        with cancelling(episodes):
+            for episode in episodes:  # noqa: UP028 (`yield from` would close them itself, with a warning)
+                yield episode
 
 
 def dagger_samples(model: Lasar, houses: range, random: Random) -> Iterator[Sample]:

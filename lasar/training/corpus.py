@@ -5,16 +5,17 @@ from itertools import count
 from pathlib import Path
 from random import Random
 
-from lasar.mindcraft.store import Record, Store
-from lasar.model import Question
-from lasar.model.text import Text
-from lasar.training.samples import grouped
+from lasar.mindcraft.store import Store
+
+BATCHES_SORTED_TOGETHER = 8
 
 
 class Corpus:
     """`places[n]` is the store of episode n, and its index there."""
 
     def __init__(self, paths: Sequence[Path], *, allow_held_out: bool = False) -> None:
+        if not paths:
+            raise ValueError("training needs at least one store of episodes")
         self.stores = [Store(path) for path in paths]
         self.fingerprints = {store: store.fingerprint for store in self.stores}
         self.embodiment = self.stores[0].embodiment
@@ -40,35 +41,10 @@ class Corpus:
             random = Random(f"order {seed} {epoch}")
             yield from grouped(random.sample(range(len(self)), len(self) // size * size), self.lengths, size, random)
 
-    def texts(self) -> set[str]:
-        """Every instruction, wording, option and answer."""
-        texts = set()
-        for store in self.stores:
-            for record in store:
-                texts.add(record.instruction)
-                for query in record.queries:
-                    texts.update(query.phrasings, query.options, [query.answer])
-        return texts
 
-    def check(self, text: Text) -> float:
-        """Refuse now what would stop the run hours in. Returns the share of tokens that the tokenizer does not know."""
-        unknown = total = 0
-        for store in self.stores:
-            for record in store:
-                try:
-                    tokens = _tokens(record, text)
-                except ValueError as error:
-                    raise ValueError(f"episode {record.id} of {store.path}: {error}") from None
-                unknown += tokens.count(text.unknown)
-                total += len(tokens)
-        return unknown / total
-
-
-def _tokens(record: Record, text: Text) -> list[int]:
-    if impossible := set(record.advice) - set(text.config.embodiment.actions):
-        raise ValueError(f"its embodiment cannot {min(impossible).name}")
-    tokens = text.instruction(record.instruction)
-    for query in record.queries:
-        question = Question(query.step, max(query.phrasings, key=len), query.answer, query.options)
-        tokens += text.question(question.text, question.options) + text.answer(question.answer)
-    return tokens
+def grouped(order: Sequence[int], lengths: Sequence[int], size: int, random: Random) -> Iterator[list[int]]:
+    """The episodes of `order` in batches of similar length: attention pads to the longest, and ranks wait for it."""
+    for start in range(0, len(order), size * BATCHES_SORTED_TOGETHER):
+        run = sorted(order[start : start + size * BATCHES_SORTED_TOGETHER], key=lengths.__getitem__)
+        groups = [run[first : first + size] for first in range(0, len(run), size)]
+        yield from random.sample(groups, len(groups))

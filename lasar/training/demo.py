@@ -1,7 +1,6 @@
 """`lasar demo`: from nothing to a trained `tiny` agent, scored in houses that it has never seen."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -18,33 +17,27 @@ from lasar.doctor import describe
 from lasar.evaluation import Scores, compare, roll_out, write_report
 from lasar.evaluation.tables import print_scores
 from lasar.folders import claim, write_json
-from lasar.mindcraft.workers import ignoring_ctrl_c
 from lasar.model import Lasar, load_model, save_model
+from lasar.training.budget import Budget, check_seed
 from lasar.training.display import Display
-from lasar.training.recipe import (
-    Budget,
-    Groundwork,
-    Journal,
-    check_seed,
-    demo_config,
-    one_thread,
-    stream_for,
-    unseen_tasks,
-)
+from lasar.training.pool import cancelling, starting_workers
+from lasar.training.recipe import Groundwork, Journal, demo_config, one_thread, stream_for, unseen_tasks
 
 
-def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budget: Budget | None = None) -> Scores:
+def run_demo(
+    out: str | Path | None, *, device: str | None = None, seed: int = 0, budget: Budget | None = None
+) -> Scores:
     """Leave checkpoints, `metrics.json` and `report.html` in `out`, a new or empty folder, and return the metrics."""
     check_seed(seed)
     started, budget, where = time.perf_counter(), budget or Budget(), choose_device(device)
     blind_budget = min(budget, Budget(), key=lambda size: sum(size.rounds))
-    claim(out := out or _next_folder())
+    claim(out := Path(out or _next_folder()))
     disable_progress_bar()
 
     with one_thread() as cores, closing(Display()) as display:
         display.console.print(f"LASAR demo, seed {seed}, on {describe(where)}\n", style="bold")
-        with _blind_agent(blind_budget, seed, where, meanwhile=cores > 1) as wait_for_blind:
-            groundwork = Groundwork(budget, seed, where, display)
+        groundwork = Groundwork(budget, seed, where, display, workers=cores)
+        with _blind_agent(groundwork, blind_budget, meanwhile=cores > 1) as wait_for_blind:
             trainer = groundwork.train(demo_config(), display)
             save_model(trainer.model, out / "checkpoint")
             display.save(out)
@@ -77,10 +70,11 @@ def run_demo(out: Path | None, *, device: str | None = None, seed: int = 0, budg
 
 
 @contextmanager
-def _blind_agent(budget: Budget, seed: int, device: torch.device, meanwhile: bool) -> Iterator[Callable[[], Lasar]]:
+def _blind_agent(groundwork: Groundwork, budget: Budget, meanwhile: bool) -> Iterator[Callable[[], Lasar]]:
     """A way to get the agent that sees no images. It trains in another process, or else when it is asked for."""
-    with ignoring_ctrl_c():
-        job = Parallel(2 if meanwhile else 1, return_as="generator")([delayed(_train_blind)(budget, seed, device)])
+    shared, seed, device = groundwork if groundwork.budget == budget else None, groundwork.seed, groundwork.device
+    with starting_workers():
+        job = Parallel(1 + meanwhile, return_as="generator")([delayed(_train_blind)(shared, budget, seed, device)])
 
     def wait() -> Lasar:
         (weights,) = job
@@ -88,17 +82,14 @@ def _blind_agent(budget: Budget, seed: int, device: torch.device, meanwhile: boo
         model.load_state_dict(weights)
         return model
 
-    try:
+    with cancelling(job):
         yield wait
-    finally:
-        with warnings.catch_warnings(action="ignore"):  # joblib's, that an unfinished job is cancelled
-            job.close()
 
 
-def _train_blind(budget: Budget, seed: int, device: torch.device) -> dict[str, Tensor]:
+def _train_blind(groundwork: Groundwork | None, budget: Budget, seed: int, device: torch.device) -> dict[str, Tensor]:
     with one_thread():
-        trainer = Groundwork(budget, seed, device, Journal()).train(replace(demo_config(), blind=True), Journal())
-    return trainer.model.cpu().state_dict()
+        groundwork = groundwork or Groundwork(budget, seed, device, Journal())
+        return groundwork.train(replace(demo_config(), blind=True), Journal()).model.cpu().state_dict()
 
 
 def _next_folder() -> Path:

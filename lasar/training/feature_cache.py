@@ -22,7 +22,6 @@ from lasar.model import Features, Lasar
 from lasar.training.corpus import Corpus
 
 FORMAT_VERSION = 1  # raise it also when the same weights and settings come to give other features
-FRAMES_AT_ONCE = 16
 DISK_SHARE = 0.5  # of the free space; the rest is for checkpoints
 _PROVENANCE = ("_name_or_path", "architectures", "dtype", "transformers_version")  # these change no feature
 
@@ -61,8 +60,7 @@ class FeatureCache:
 
     def encode(self, number: int, frames: Tensor) -> Features:
         """They stay in the encoders' own dtype, so that a run is the same with the cache as without it."""
-        chunks = map(self.model.encode, frames.split(FRAMES_AT_ONCE))
-        features = Features(*(torch.cat(part).cpu() for part in zip(*chunks, strict=True)))
+        features = self.model.encode_episode(frames)
         if self.writes:
             try:
                 self._file(number).parent.mkdir(parents=True, exist_ok=True)

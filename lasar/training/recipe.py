@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from random import Random
 from statistics import fmean
 from typing import TypeVar
 
-import joblib
 import torch
 
 from lasar.embodiment import Embodiment
@@ -18,7 +17,9 @@ from lasar.evaluation import BlindPriors
 from lasar.folders import write_json
 from lasar.mindcraft import Task, generate_task, vocabulary_texts
 from lasar.mindcraft.suites import HOUSES_PER_SEED
+from lasar.mindcraft.workers import default_workers
 from lasar.model import Lasar, ModelConfig, Stream, tiny
+from lasar.training.budget import Budget
 from lasar.training.collection import QUESTIONS, STREAM_ROWS, dagger_samples, expert_episodes
 from lasar.training.head_start import give_head_start
 from lasar.training.loop import Trainer
@@ -30,23 +31,6 @@ Item = TypeVar("Item")
 
 EMBODIMENT = Embodiment(image_height=64, image_width=64)  # R2R's body, with a small camera
 CURVE_POINTS = 80
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The size of a run, in steps and not seconds, so that a seed gives the same result on a busy machine."""
-
-    picture_houses: int = 750
-    encoder_steps: int = 1000
-    expert_houses: int = 2500
-    rounds: tuple[int, ...] = (900, 300, 300, 300)  # of training steps, with DAgger between them
-    dagger_houses: int = 200
-    batch_size: int = 6
-    learning_rate: float = 3.5e-3  # at 1e-2 the answers fall apart
-    test_houses: int = 200
-
-
-LONG = Budget(2000, 3000, 12_000, (6000, *[2000] * 6), 1000, learning_rate=2.5e-3)
 
 
 class Journal:
@@ -85,11 +69,11 @@ def demo_config() -> ModelConfig:
     return tiny(vocabulary_texts(), EMBODIMENT)
 
 
-def teach(model: Lasar, houses: range, steps: int, journal: Journal) -> Pictures:
+def teach(model: Lasar, houses: range, steps: int, journal: Journal, workers: int) -> Pictures:
     """Teach the encoders of a `tiny` model, which leaves them frozen. Returns the pictures, for its head start."""
     height, width = model.semantic.preprocessing.size
     body = replace(model.config.embodiment, image_height=height, image_width=width)
-    episodes = expert_episodes(houses, body, questions=0, labels=True)
+    episodes = expert_episodes(houses, body, workers, questions=0, labels=True)
     episodes = journal.track("Rendering labelled pictures", episodes, len(houses))
     labelled = (label_pictures(episode, model.config.feature_grid[1]) for episode in episodes)
     pictures = Pictures(*map(torch.cat, zip(*labelled, strict=True)))
@@ -99,28 +83,32 @@ def teach(model: Lasar, houses: range, steps: int, journal: Journal) -> Pictures
 
 
 class Groundwork:
-    """What all the agents of one seed start from: the taught encoders, and the expert's walks as they encode them."""
+    """What all the agents of one seed start from: the taught encoders, and the expert's walks as they encode them.
 
-    def __init__(self, budget: Budget, seed: int, device: torch.device, journal: Journal) -> None:
+    It holds no model, so that it can be sent to another process.
+    """
+
+    def __init__(self, budget: Budget, seed: int, device: torch.device, journal: Journal, workers: int = 1) -> None:
         self.budget, self.seed, self.device = budget, seed, device
         torch.manual_seed(seed)
-        self._taught = Lasar(demo_config(), device=device)
+        taught = Lasar(demo_config(), device=device)
         picture_houses, expert_houses, *self._dagger_houses = _houses(budget, seed)
-        self._pictures = teach(self._taught, picture_houses, budget.encoder_steps, journal)
+        self._pictures = teach(taught, picture_houses, budget.encoder_steps, journal, workers)
+        self._encoders = {name: getattr(taught, name).state_dict() for name in ("semantic", "geometric")}
 
         self.priors, self._samples = BlindPriors(), []
-        episodes = expert_episodes(expert_houses, EMBODIMENT, questions=QUESTIONS)
+        episodes = expert_episodes(expert_houses, EMBODIMENT, workers, questions=QUESTIONS)
         for episode in journal.track("Following the expert, caching features", episodes, len(expert_houses)):
             self.priors.add(episode)
-            self._samples.append(Sample.of(episode, self._taught.encode(torch.from_numpy(episode.frames))))
+            self._samples.append(Sample.of(episode, taught.encode(torch.from_numpy(episode.frames))))
 
     def train(self, config: ModelConfig, journal: Journal) -> Trainer:
         """A new agent of `demo_config` or a variant of it, trained to the end."""
         budget, random, samples = self.budget, Random(self.seed), list(self._samples)
         torch.manual_seed(self.seed)
         model = Lasar(config, device=self.device)
-        model.semantic.load_state_dict(self._taught.semantic.state_dict())
-        model.geometric.load_state_dict(self._taught.geometric.state_dict())
+        for name, weights in self._encoders.items():
+            getattr(model, name).load_state_dict(weights)
         give_head_start(model, self._pictures)
 
         trainer = Trainer(model, steps=sum(budget.rounds), learning_rate=budget.learning_rate)
@@ -144,20 +132,20 @@ def stream_for(model: Lasar, tasks: int) -> Stream:
     return Stream(model, min(STREAM_ROWS, tasks))
 
 
+def usable_cores() -> int:
+    """Within any CPU quota, and no more than torch has threads."""
+    return min(torch.get_num_threads(), default_workers())
+
+
 @contextmanager
 def one_thread() -> Iterator[int]:
     """Yields the number of cores. A model this small is better given a process a core: a second thread adds a third."""
-    threads = torch.get_num_threads()
+    threads, cores = torch.get_num_threads(), usable_cores()
     torch.set_num_threads(1)
     try:
-        yield min(threads, joblib.cpu_count())  # joblib knows CPU quotas
+        yield cores
     finally:
         torch.set_num_threads(threads)
-
-
-def check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"the seed must be from 0 to {2**32 - 1}, got {seed}")
 
 
 def _houses(budget: Budget, seed: int) -> Iterator[range]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import asdict
 from itertools import islice, pairwise
 from pathlib import Path
@@ -23,9 +22,10 @@ from lasar.training.processes import Processes
 from lasar.training.run_folder import RunFolder
 from lasar.training.run_log import RunLog
 from lasar.training.samples import Sample
-from lasar.training.settings import PRESETS, TrainConfig
+from lasar.training.settings import PRESETS, TrainConfig, model_config
 from lasar.training.snapshots import fill, load_snapshot, save_snapshot
-from lasar.training.start import build_model, checkpoint_digest, model_config, teach_tiny, tiny_text
+from lasar.training.start import build_model, start_digest, teach_tiny, tiny_text
+from lasar.training.survey import survey
 
 # These may differ when a run resumes, the first two as long as an update keeps its number of episodes.
 ADJUSTABLE = ["batch_size", "accumulation", "fsdp", "gradient_checkpointing", "cache_features", "cache_folder"]
@@ -63,12 +63,12 @@ class _Run:
         if config.fsdp and processes.count == 1:
             raise ValueError("fsdp needs several processes: use torchrun or accelerate launch, or set fsdp=false")
         self.steps = config.steps or config.epochs * (len(corpus) // self.size)
-        self.shape = model_config(config, corpus)
+        self.shape = model_config(config, corpus.embodiment)
 
         source = None if config.start in PRESETS else Path(config.start)
         settings = {key: value for key, value in _flat(asdict(config)).items() if key not in ADJUSTABLE}
         # Checkpoints and stores go by their contents, so they may move but not change.
-        settings |= {"start": checkpoint_digest(source) if source else config.start, "episodes_an_update": self.size}
+        settings |= {"start": start_digest(source) if source else config.start, "episodes_an_update": self.size}
         self.folder = RunFolder(out, settings | {"episodes": list(corpus.fingerprints.values())})
         self.source = self.folder.start if config.start == "tiny" else source
 
@@ -76,15 +76,17 @@ class _Run:
         """Build the trainer as the latest snapshot left it, and return how many updates are done."""
         config, folder, processes = self.config, self.folder, self.processes
         snapshot = processes.first(folder.tidy)
-        if config.start == "tiny" and not processes.first(folder.start.exists):
-            processes.first(lambda: self.corpus.check(tiny_text(self.shape)))  # before minutes of teaching
+        teaches = config.start == "tiny" and not processes.first(folder.start.exists)
+        if teaches:
+            texts = processes.first(lambda: survey(self.corpus, tiny_text(self.shape)).texts)
             processes.first(folder.begin)
             processes.say("Teaching the encoders of tiny in generated houses")
-            processes.first(lambda: teach_tiny(config, self.shape, processes.device, folder.start))
+            processes.first(lambda: teach_tiny(config, self.shape, texts, processes.device, folder.start))
         model = build_model(config, self.shape, processes.device, self.source)
         if config.fsdp and model.reasoner.quantization:
             raise ValueError("a quantized reasoner cannot be sharded: set fsdp=false")
-        if snapshot is None and (unknown := processes.first(lambda: self.corpus.check(model.text))):
+        is_surveyed = teaches or snapshot is not None
+        if not is_surveyed and (unknown := processes.first(lambda: survey(self.corpus, model.text).unknown_share)):
             processes.say(f"Warning: the tokenizer does not know {unknown:.1%} of the words of these episodes")
         processes.first(folder.begin)
 
@@ -117,13 +119,13 @@ class _Run:
         if self._keeps(done):
             self._export(done)  # in case the job was killed between a snapshot and its checkpoint
         log = RunLog(self.folder.logs if processes.rank == 0 else None, self.trainer.optimizer, done, config.log_every)
-        with closing(log), processes.deferring_stops() as told_to_stop:
+        with processes.deferring_stops() as told_to_stop:
             for step, passes in enumerate(self._updates(done), start=done + 1):
                 log.add(step, self._update(step, passes))
                 stops = told_to_stop() and step < self.steps
                 if stops or step % config.save_every == 0 or self._keeps(step):
-                    log.flush()
                     self._save(step)
+                log.show(step)  # after saving, since Ctrl-C also ends a `| tee`
                 if stops:
                     processes.say(f"Saved after update {step:,}: repeat the command to resume")
                     raise KeyboardInterrupt

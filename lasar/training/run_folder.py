@@ -8,34 +8,39 @@ features/            the feature cache
 logs/                for TensorBoard
 """
 
+import json
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lasar.folders import PARTIAL, claim_or_resume, holding
+from lasar.folders import PARTIAL, claim_or_resume, holding, read_json, write_json
 
 FORMAT_VERSION = 1
+RECORD = "run.json"
+_TAUGHT_FROM = ("start", "model", "seed", "teaching_steps", "episodes")  # the settings that `start/` depends on
 
 
 class RunFolder:
     """Only the first process calls its methods."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self.path, self._settings = path, {"format_version": FORMAT_VERSION, **settings}
+        self.path, self._settings = path, json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
         self.checkpoint, self.start, self.snapshots = path / "checkpoint", path / "start", path / "snapshots"
-        self.features, self.logs, self._record = path / "features", path / "logs", path / "run.json"
+        self.features, self.logs, self._record = path / "features", path / "logs", path / RECORD
         self._held = ExitStack()
 
     def hold(self) -> None:
-        """Refuse a folder that holds anything but this run, or that another job is writing."""
+        """Refuse a folder that holds other work, or that another job is writing."""
         self._held.enter_context(holding(self._record))
         if self._record.exists():
+            if not (self.snapshots.exists() or any(self.path.glob("checkpoint*"))):
+                self._take_over(read_json(self._record))
             self.begin()
 
     def begin(self) -> None:
-        """From here on, the folder is this run's. Until then, a mistake in the settings costs nothing."""
+        """Record the settings, before anything else is written."""
         claim_or_resume(self._record, self._settings)
 
     def release(self) -> None:
@@ -51,3 +56,22 @@ class RunFolder:
         for stale in (*snapshots, *self.path.glob(f".*{PARTIAL}/"), *self.snapshots.glob(f".*{PARTIAL}/")):
             shutil.rmtree(stale)
         return latest
+
+    def _take_over(self, earlier: Any) -> None:
+        """A run that failed before its first snapshot, say for lack of memory, may start again with other settings."""
+        if not (isinstance(earlier, dict) and "episodes_an_update" in earlier):
+            return  # somebody else's run.json
+        if earlier.get("format_version") != FORMAT_VERSION or earlier == self._settings:
+            return
+        if (
+            self._settings["start"] == "tiny"
+            and self.start.exists()
+            and _teaching(earlier) != _teaching(self._settings)
+        ):
+            self.tidy()
+            self.start.rename(self.path / f".start{PARTIAL}")  # so that it goes whole, at the next `tidy`
+        write_json(self._record, self._settings)
+
+
+def _teaching(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key.partition(".")[0] in _TAUGHT_FROM}

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lasar.training.optimizer import Optimizer
 
@@ -19,36 +22,45 @@ class RunLog:
         self._optimizer, self._done, self._print_every = optimizer, done, print_every
         self._started = time.perf_counter()
         self._losses: dict[str, list[float]] = defaultdict(list)
-        # What a killed job logged past its snapshot is purged.
-        self._board = SummaryWriter(folder, purge_step=done + 1) if folder else None
+        self._file = folder and folder / f"events.out.tfevents.{time.time():.6f}"
+        if self._file:
+            self._file.parent.mkdir(exist_ok=True)
+        self._write(file_version="brain.Event:2")
+        # Readers then drop what a killed job logged past its snapshot.
+        self._write(step=done + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         """`values` are those of `Trainer.step`."""
-        if self._board is None:
-            return
-        optimizer = self._optimizer
-        if not values:
-            print(f"Update {step} is skipped: its loss or gradient is not finite", flush=True)
-        figures = {**values, "learning_rate": optimizer.rate, "gradient_norm": optimizer.gradient_norm}
+        figures = {**values, "learning_rate": self._optimizer.rate, "gradient_norm": self._optimizer.gradient_norm}
+        summary = Summary()
         for name, value in figures.items():
             if name.endswith("_loss"):
                 self._losses[term := name.removesuffix("_loss")].append(value)
                 name = f"loss/{term}"
-            self._board.add_scalar(name, value, step)
-        if step % self._print_every == 0 or step == optimizer.steps:
-            self._print(step, optimizer.steps)
+            summary.value.add(tag=name, simple_value=value)
+        self._write(step=step, summary=summary)
 
-    def flush(self) -> None:
-        if self._board is not None:
-            self._board.flush()
+    def show(self, step: int) -> None:
+        """Print what is due after that update."""
+        steps = self._optimizer.steps
+        if self._optimizer.skipped_in_a_row:
+            self._say(f"Update {step} is skipped: its loss or gradient is not finite")
+        if step % self._print_every == 0 or step == steps:
+            seconds = (time.perf_counter() - self._started) / (step - self._done)
+            left = timedelta(seconds=round(seconds * (steps - step)))
+            losses = "  ".join(f"{name} {fmean(values):.3f}" for name, values in self._losses.items())
+            self._say(f"{step:>{len(str(steps))}}/{steps}  {losses}  {seconds:.2f} s each, {left} left")
+            self._losses.clear()
 
-    def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+    def _say(self, line: str) -> None:
+        if self._file:
+            print(line, flush=True)
 
-    def _print(self, step: int, steps: int) -> None:
-        seconds = (time.perf_counter() - self._started) / (step - self._done)
-        left = timedelta(seconds=round(seconds * (steps - step)))
-        losses = "  ".join(f"{name} {fmean(values):.3f}" for name, values in self._losses.items())
-        print(f"{step:>{len(str(steps))}}/{steps}  {losses}  {seconds:.2f} s each, {left} left", flush=True)
-        self._losses.clear()
+    def _write(self, **fields: Any) -> None:
+        """Not through `SummaryWriter`, whose thread meets a full disk with a traceback."""
+        if self._file:
+            try:
+                with self._file.open("ab") as file:
+                    RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            except OSError as error:
+                raise OSError(f"cannot write the log in {self._file.parent}: {error.strerror}") from error

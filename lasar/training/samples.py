@@ -11,26 +11,8 @@ from lasar import mindcraft
 from lasar.embodiment import Action
 from lasar.mindcraft.store import Record
 from lasar.model import NO_ACTION, Episode, Features, Question
-
-BATCHES_SORTED_TOGETHER = 8
-
-
-@dataclass(frozen=True)
-class Draws:
-    """What one visit to an episode trains on."""
-
-    decision_share: float = 0.5  # Neighbouring decisions teach much the same, so half buy more episodes a second.
-    questions: int = 5  # at most
-    video_share: float = 0.04  # of visits, with no instruction or actions, for `Agent.observe`
-    multiple_choice_share: float = 0.15  # of questions
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name.endswith("_share") and not 0 <= value <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, got {value}")
-        if self.questions < 0:
-            raise ValueError(f"questions must be 0 or more, got {self.questions}")
-
+from lasar.training.corpus import grouped
+from lasar.training.settings import Draws
 
 DEFAULT_DRAWS = Draws()
 
@@ -70,18 +52,11 @@ def batches(
     samples: Sequence[Sample], size: int, random: Random, draws: Draws = DEFAULT_DRAWS
 ) -> Iterator[list[Episode]]:
     """Endless passes over `samples`."""
+    lengths = [len(sample.actions) for sample in samples]
     while True:
         order = random.sample(range(len(samples)), len(samples))
-        for group in grouped(order, [len(sample.actions) for sample in samples], size, random):
+        for group in grouped(order, lengths, size, random):
             yield [samples[index].draw(random, draws) for index in group]
-
-
-def grouped(order: Sequence[int], lengths: Sequence[int], size: int, random: Random) -> Iterator[list[int]]:
-    """The episodes of `order` in batches of similar length: attention pads to the longest, and ranks wait for it."""
-    for start in range(0, len(order), size * BATCHES_SORTED_TOGETHER):
-        run = sorted(order[start : start + size * BATCHES_SORTED_TOGETHER], key=lengths.__getitem__)
-        groups = [run[first : first + size] for first in range(0, len(run), size)]
-        yield from random.sample(groups, len(groups))
 
 
 def _questions(queries: Sequence[mindcraft.Query], random: Random, draws: Draws) -> list[Question]:

@@ -6,7 +6,7 @@ import pytest
 from lasar.cli import main
 from lasar.model import load_config
 from lasar.training import ablation
-from lasar.training.recipe import Budget
+from lasar.training.budget import Budget
 
 BUDGET = Budget(2, 2, 4, (2, 1), dagger_houses=1, batch_size=2, test_houses=1)
 

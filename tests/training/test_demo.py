@@ -1,6 +1,10 @@
 import json
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,6 +24,7 @@ BUDGET = demo.Budget(
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch, tmp_path):
     monkeypatch.setattr(demo, "Budget", lambda: BUDGET)
+    monkeypatch.setitem(demo.roll_out.__kwdefaults__, "max_steps", 100)  # enough for the expert; the others never stop
     monkeypatch.chdir(tmp_path)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -35,7 +40,7 @@ def weights(run):
     }
 
 
-def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, capsys):
+def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, monkeypatch, capsys):
     assert main(["demo", "--device", "cpu"]) == 0
     printed, run = capsys.readouterr().out, tmp_path / "runs/demo-1"
     for words in ("native back end", "ST-CRL filled", "atlas perplexity", "blind: common answer", "expert"):
@@ -61,7 +66,8 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, ca
     agent.observe(frame)
     assert agent.ask("Which room are you in?", ["gym", "office"]) in ("gym", "office")
 
-    torch.set_num_threads(2)  # the blind agent now trains in a process of its own
+    torch.set_num_threads(2)  # other processes now render the houses and train the blind agent
+    monkeypatch.setattr(demo, "write_report", Mock())
     assert main(["demo", "--device", "cpu"]) == 0
     torch.testing.assert_close(weights(tmp_path / "runs/demo-2"), weights(run), rtol=0, atol=0)
 
@@ -102,3 +108,27 @@ def test_ctrl_c_gives_one_line_and_leaves_the_folder_usable(tmp_path, monkeypatc
     assert main(["demo", "--out", "run"]) == 130
     assert capsys.readouterr().err == "lasar demo: interrupted\n"
     assert not any((tmp_path / "run").iterdir())
+
+
+@pytest.mark.parametrize("changes", [{"rounds": ()}, {"rounds": (5, 0)}, {"test_houses": 0}, {"learning_rate": np.nan}])
+def test_a_budget_that_cannot_work_is_refused(changes):
+    with pytest.raises(ValueError, match=f"{next(iter(changes))} cannot be"):
+        type(BUDGET)(**changes)
+
+
+def test_busy_workers_end_with_a_parent_that_is_killed():
+    script = """
+import os, time
+from joblib import Parallel, delayed
+from lasar.training.pool import starting_workers
+with starting_workers():
+    Parallel(2)([delayed(lambda: print(os.getpid(), flush=True) or time.sleep(600))()])
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+        try:
+            parent.communicate(timeout=120)  # every worker holds this pipe until it ends
+        except subprocess.TimeoutExpired:
+            worker.kill()
+            raise

@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from unittest.mock import Mock
 
@@ -15,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from lasar import Agent, cli
+from lasar.evaluation.curves import read_curves
 from lasar.model import Lasar, LossConfig, Preprocessing, load_model, save_model
 from lasar.training.corpus import Corpus
 from lasar.training.feature_cache import FeatureCache
@@ -119,6 +121,44 @@ def test_a_checkpoint_keeps_its_actions_and_gains_those_of_the_store(tmp_path):
     assert_close(model.action_head.weight[:4], load_model(PINNED_CHECKPOINT).action_head.weight)
 
 
+def test_a_run_of_format_1_resumes_as_the_release_that_wrote_it_went_on(tmp_path):
+    tests = Path(__file__).parents[1]
+    out = shutil.copytree(tests / "training" / "run-format-1", tmp_path / "run")
+    limits = "model.loss.queue_size=4", "model.max_instruction_tokens=99", "model.max_question_tokens=99"
+    checkpoint = train([tests / "mindcraft" / "store-format-1"], out, settings("steps=3", "optimizer=muon", *limits))
+    assert read_curves(checkpoint)["loss: action"] == [(3, pytest.approx(0.43591, abs=1e-4))]
+    bias = weights(checkpoint)["lasar.safetensors"]["action_head.bias"]
+    assert bias.tolist() == pytest.approx([0.094121, -0.140839, -0.041242, -0.247540], abs=1e-5)
+
+
+def test_a_run_that_saved_nothing_starts_again_with_other_settings(store, uninterrupted, tmp_path, monkeypatch):
+    interrupt(store, tmp_path, settings("batch_size=4", "steps=9", "save_every=9"), monkeypatch, updates=6)
+    assert_same(checkpoint := train([store], tmp_path, settings()), uninterrupted)
+    assert read_curves(checkpoint) == read_curves(uninterrupted)
+
+    shutil.rmtree(checkpoint)  # as if moved away: run.json still says how it was made
+    with pytest.raises(FileExistsError, match="whose seed is"):
+        train([store], tmp_path, settings("seed=1"))
+
+
+def test_tiny_is_taught_again_only_for_settings_that_bear_on_it(store, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("lasar.training.head_start.PICTURES", 16)
+    monkeypatch.setattr("lasar.training.start.usable_cores", lambda: 1)
+
+    def teaches(*overrides):
+        interrupt(store, tmp_path, settings("teaching_steps=1", *overrides, start="tiny"), monkeypatch, updates=0)
+        return "Teaching" in capsys.readouterr().out
+
+    assert [teaches(), teaches("batch_size=2"), teaches("model.atlas_codes=8")] == [True, False, True]
+
+
+def test_another_programs_run_json_is_left_alone(store, tmp_path):
+    (record := tmp_path / "run.json").write_text('{"format_version": 1}')
+    with pytest.raises(FileExistsError, match="other work"):
+        train([store], tmp_path, settings())
+    assert record.read_text() == '{"format_version": 1}'
+
+
 def test_other_work_is_never_written_over(store, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="not an empty folder"):
@@ -192,11 +232,23 @@ def test_a_signal_ends_the_update_and_saves_it(store, uninterrupted, tmp_path, m
     assert_same(train([store], tmp_path, settings()), uninterrupted)
 
 
-def test_a_full_disk_is_an_error_that_loses_nothing(store, uninterrupted, tmp_path, monkeypatch):
+def test_ctrl_c_saves_even_if_it_has_ended_the_reader_of_the_output(store, tmp_path, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda *some, **more: signal.raise_signal(signal.SIGINT) or step(*some, **more)
+    )
+    monkeypatch.setattr("lasar.training.run_log.print", Mock(side_effect=BrokenPipeError), raising=False)
+    with pytest.raises(BrokenPipeError):
+        train([store], tmp_path, settings("log_every=1"))
+    assert (tmp_path / "snapshots" / "000001").is_dir()
+
+
+@pytest.mark.parametrize(("size", "cause"), [(50_000, "cannot write .*000004"), (500, "cannot write the log in")])
+def test_a_full_disk_is_an_error_that_loses_nothing(store, uninterrupted, tmp_path, monkeypatch, size, cause):
     interrupt(store, tmp_path, settings(), monkeypatch)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match=r"cannot write .*000004"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    with pytest.raises(OSError, match=cause):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
         try:
             train([store], tmp_path, settings())
         finally:

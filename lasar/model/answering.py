@@ -67,9 +67,8 @@ class Answering:
     def scores(self) -> Sequence[Tensor]:
         """For each prompt, the log-probability [options] of each option as the whole answer."""
         options = [ids for prompt in self.prompts for ids in prompt.option_ids]
-        words = self.model.reasoner.logits(self._at_options).log_softmax(1)[
-            range(len(self._at_options)), [*chain(*options)]
-        ]
+        log_probabilities = self.model.reasoner.logits(self._at_options).log_softmax(1)
+        words = log_probabilities[range(len(log_probabilities)), list(chain(*options))]
         totals = [part.sum() for part in words.split([len(ids) for ids in options])]
         return torch.stack(totals).split([len(prompt.options) for prompt in self.prompts])
 

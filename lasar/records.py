@@ -1,6 +1,7 @@
 """JSON and JSON Lines files whose records have ids, such as questions and predictions."""
 
 import gzip
+import io
 import json
 import os
 import re
@@ -24,20 +25,20 @@ class Placed(NamedTuple):
     value: Any
 
 
-def read_unzipped(path: Path) -> bytearray:
+def read_unzipped(path: Path) -> bytes:
     """The content of a file that may be gzipped. Its name does not tell: browsers unzip a download and keep the .gz."""
-    content = bytearray()
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        stream = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
-        try:
-            while max(size, len(content)) <= MAX_BYTES:
-                if not (chunk := stream.read(2**20)):
-                    return content
-                content += chunk
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file: {error}") from None
-    raise ValueError(f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB")
+        _require_small(path, size := os.fstat(file.fileno()).st_size)
+        _require_small(path, len(content := file.read(size or MAX_BYTES + 1)))  # a pipe has no size
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        with gzip.open(io.BytesIO(content)) as unzipped:
+            _require_small(path, unzipped.seek(MAX_BYTES + 1))  # which keeps nothing, so a bomb takes no memory
+            unzipped.seek(0)
+            return unzipped.read()
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
 
 
 def parse_json(content: bytes, source: str | Path) -> Any:
@@ -52,7 +53,7 @@ def read_values(path: Path) -> Iterator[Placed]:
     return parse_values(read_unzipped(path), path)
 
 
-def parse_values(content: bytearray, path: Path) -> Iterator[Placed]:
+def parse_values(content: bytes, path: Path) -> Iterator[Placed]:
     """A JSON file's one value, or each of JSON Lines. A repeated key, of which `json` keeps the last, is an error."""
     decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0, 0
     try:
@@ -102,7 +103,9 @@ def by_id(records: Iterable[Placed], key: str = "id", known: Container[str] | No
         place, fields = record
         if not isinstance(fields, dict):
             raise ValueError(f"{place} is not a JSON object")
-        if isinstance(name := fields.get(key), float) and name.is_integer():
+        if key not in fields:
+            raise ValueError(f"{place} has no {key!r}")
+        if isinstance(name := fields[key], float) and name.is_integer():
             name = int(name)
         if type(name) not in (int, str):
             raise ValueError(f"{place}: {key!r} must be an integer or a string, got {name!r:.60}")
@@ -117,6 +120,11 @@ def by_id(records: Iterable[Placed], key: str = "id", known: Container[str] | No
 def is_null(value: Any) -> bool:
     """NaN is a data frame's null."""
     return value is None or value != value
+
+
+def _require_small(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:

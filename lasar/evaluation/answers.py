@@ -23,7 +23,7 @@ _LETTERED = re.compile(r"\(?([a-z])(?:[).:](?: (.+))?)?")
 @dataclass(frozen=True)
 class _Episode:
     predictions: list[dict[str, Any]]
-    scene_id: str = ""
+    scene_id: str | None = None
     success: bool | None = None
 
 

@@ -164,10 +164,10 @@ def _steps(poses: Sequence[Pose], actions: Sequence[Action]) -> list[dict[str, A
 
 def _positions(value: Any, place: str) -> np.ndarray:
     try:
-        points = np.array(value)
-    except ValueError:  # ragged
-        points = np.array(None)
-    if points.dtype.kind not in "fi" or points.shape[1:] != (3,) or not (abs(points) < MAX_METRES).all():
+        points = np.array(value, float)  # also from the text that `json.dump(default=str)` makes of a float32
+    except (OverflowError, TypeError, ValueError):
+        points = np.empty(0)
+    if points.shape[1:] != (3,) or not (abs(points) < MAX_METRES).all():
         raise ValueError(f"{place}: each position must be three finite numbers, in metres")
     if len(points := without_pauses(points)) > MAX_POSITIONS:
         raise ValueError(f"{place}: a path may have {MAX_POSITIONS:,} positions, and this has {len(points):,}")

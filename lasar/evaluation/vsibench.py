@@ -97,7 +97,7 @@ def score_files(questions: Path, predictions: Path) -> dict[str, Any]:
     return score(asked, read_predictions(predictions, asked))
 
 
-def _parquet_rows(content: bytearray, path: Path) -> Iterator[Placed]:
+def _parquet_rows(content: bytes, path: Path) -> Iterator[Placed]:
     from pyarrow import ArrowException, BufferReader, parquet
 
     try:

@@ -17,6 +17,7 @@ from lasar.folders import holding
 from lasar.mindcraft.pickles import plain, read_member
 from lasar.mindcraft.queries import Query, QueryType
 from lasar.mindcraft.store import HEADER, Record, Store, StoreWriter
+from lasar.mindcraft.typed_json import checked
 from lasar.mindcraft.vlnce import BODIES
 from lasar.mindcraft.workers import run_lots, with_progress
 from lasar.records import is_null
@@ -91,9 +92,8 @@ def read_query(fields: Any, scene_id: str, episode: str, *, answer_key: str) -> 
     if not isinstance(fields, Mapping):
         raise ValueError(f"a query must be a mapping, not {type(fields).__name__}")
     kind, question, answer = (as_text(fields.get(key), key) for key in ("query_type", "question", answer_key))
-    query_type, step, scene = QueryType(kind[:4]), plain(fields.get("query_timestep")), scene_name(scene_id)
-    if type(step) is not int:
-        raise ValueError(f"query_timestep must be an integer, got {step!r}")
+    query_type, scene = QueryType(kind[:4]), scene_name(scene_id)
+    step = checked(int, plain(fields.get("query_timestep")), "query_timestep")
     options, metadata = plain(fields.get("options")) or (), plain(fields.get("metadata")) or {}
     if not isinstance(options, list | tuple) or not isinstance(metadata, Mapping):
         raise ValueError("a query's options must be a list, and its metadata a mapping")

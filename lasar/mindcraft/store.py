@@ -119,13 +119,13 @@ class Store:
     def frames(self, index: int, steps: Sequence[int] | None = None) -> np.ndarray:
         """An episode's frames, or only those of `steps`, as uint8 [T, H, W, 3]."""
         count = self._entry(index).steps
-        if outside := [step for step in (() if steps is None else steps) if not -count <= step < count]:
+        wanted = list(range(count) if steps is None else steps)
+        if outside := [step for step in wanted if not -count <= step < count]:
             raise IndexError(f"episode {index} of {self.path} has {count} steps, and no step {outside[0]}")
-        wanted = range(count) if steps is None else [step % count for step in steps]
         frames = np.empty((len(wanted), self.embodiment.image_height, self.embodiment.image_width, 3), np.uint8)
         with self._open(index) as archive:
             for frame, step in zip(frames, wanted, strict=True):
-                frame[...] = Image.open(io.BytesIO(archive.read(FRAME.format(step))), formats=["PNG"])
+                frame[...] = Image.open(io.BytesIO(archive.read(FRAME.format(step % count))), formats=["PNG"])
         return frames
 
     def _entry(self, index: int) -> Entry:

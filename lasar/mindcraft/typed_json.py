@@ -29,7 +29,8 @@ def checked(kind: Any, value: Any, source: str | Path) -> Any:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"{source}: {'.'.join(map(str, first['loc'])) or 'its value'}: {first['msg']}") from None
+        path = ".".join(map(str, first["loc"]))
+        raise ValueError(": ".join(filter(None, (str(source), path, first["msg"])))) from None
 
 
 def _plain(value: Any) -> Any:

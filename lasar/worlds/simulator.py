@@ -33,10 +33,10 @@ class HouseSimulator:
         self.floor = FloorMap(np.array(self._rooms), obstacles, embodiment.radius)
 
     def render(self, pose: Pose) -> View:
-        return render(self.house, self.embodiment, pose)
+        return render(self.house, self.embodiment, _checked(pose))
 
     def move(self, pose: Pose, action: Action) -> Pose:
-        position, yaw, pitch = pose
+        position, yaw, pitch = _checked(pose)
         if action == Action.FORWARD:
             x, z = self.floor.step(_spot(position), *self._stride(yaw), slide=self.embodiment.can_slide)
             return Pose((x, position[1], z), yaw, pitch)
@@ -46,7 +46,7 @@ class HouseSimulator:
         return self.floor.distance(_spot(start), _spot(goal))
 
     def advise(self, pose: Pose, goal: Point) -> Action:
-        here = _spot(pose.position)
+        here = _spot(_checked(pose).position)
         x, z = self.floor.waypoint(here, _spot(goal))
         if (x, z) == _spot(goal) and math.dist(here, (x, z)) < ARRIVAL_STEPS * self.embodiment.step_length:
             return Action.STOP
@@ -72,5 +72,13 @@ class HouseSimulator:
         return -self.embodiment.step_length * math.sin(yaw), -self.embodiment.step_length * math.cos(yaw)
 
 
+def _checked(pose: Pose) -> Pose:
+    if not math.isfinite(sum(pose.position) + pose.yaw + pose.pitch):
+        raise ValueError(f"A pose must be finite, not {pose}.")
+    return pose
+
+
 def _spot(point: Point) -> Spot:
+    if len(point) != 3:
+        raise ValueError(f"A point must be (x, y, z), not {point}.")
     return float(point[0]), float(point[2])

@@ -42,6 +42,7 @@ FORMS = {
     "gzip": lambda values: b"".join(gzip.compress(lines([value]).encode()) for value in values),
     "ids as strings": lambda values: with_ids(values, str).encode(),
     "ids as floats": lambda values: with_ids(values, float).encode(),
+    "numbers as text": lambda values: lines(json.loads(json.dumps(values), parse_int=str)).encode(),
 }
 
 

@@ -115,5 +115,9 @@ def test_bad_requests_are_refused():
         simulator.advise(pose, outside)
     with pytest.raises(ValueError, match="cannot take"):
         simulator.move(pose, Action.LOOK_UP)
+    with pytest.raises(ValueError, match="must be finite"):
+        simulator.render(pose._replace(yaw=math.nan))
+    with pytest.raises(ValueError, match=r"must be \(x, y, z\)"):
+        simulator.distance((1, 2), outside)
     with pytest.raises(ValueError, match="radius"):
         HouseSimulator(simulator.house, Embodiment(radius=0.5))

@@ -20,8 +20,8 @@ class Corpus:
         self.fingerprints = {store: store.fingerprint for store in self.stores}
         self.embodiment = self.stores[0].embodiment
         for store in self.stores:
-            if store.embodiment != self.embodiment:
-                raise ValueError(f"{store.path} is for {store.embodiment}, but {paths[0]} is for {self.embodiment}")
+            if differences := store.embodiment.differences(self.embodiment):
+                raise ValueError(f"{store.path} is for another embodiment than {paths[0]}: {differences}")
             if store.is_held_out and not allow_held_out:
                 raise ValueError(
                     f"{store.path} holds the {store.split} split, whose scores would mean nothing after training on "

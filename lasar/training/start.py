@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from transformers import AutoConfig
 
 from lasar.mindcraft import vocabulary_texts
 from lasar.model import Lasar, ModelConfig, load_config, save_model
 from lasar.model.checkpoint import adapt_model
 from lasar.model.manifest import WEIGHTS
 from lasar.model.text import Text, word_tokenizer
+from lasar.model.tiny import GEOMETRIC, SEMANTIC
 from lasar.training.budget import Budget
 from lasar.training.display import Display
 from lasar.training.head_start import give_head_start
@@ -49,6 +51,7 @@ def teach_tiny(config: TrainConfig, shape: ModelConfig, texts: set[str], device:
 
     It will know the words of `texts`, and those of generated houses.
     """
+    _check_teachable(shape)
     vocabulary = shape.reasoner.vocabulary or tuple(sorted({*vocabulary_texts(), *texts}))
     reasoner = replace(shape.reasoner, vocabulary=vocabulary, lora_rank=0)
     torch.manual_seed(config.seed)
@@ -57,3 +60,20 @@ def teach_tiny(config: TrainConfig, shape: ModelConfig, texts: set[str], device:
     with closing(Display()) as display:
         give_head_start(model, teach(model, range(houses), config.teaching_steps, display, usable_cores()))
     save_model(model, out)
+
+
+def _check_teachable(shape: ModelConfig) -> None:
+    """What teaching and the head start assume of a user's changes to `tiny`."""
+    if shape.feature_grid[0] != 1:
+        raise ValueError(f"tiny learns from vertical strips, so model.feature_grid has 1 row, not {shape.feature_grid}")
+    lm = shape.reasoner.architecture or {}
+    known = {"semantic": SEMANTIC, "geometric": GEOMETRIC, "reasoner": AutoConfig.for_model(lm["model_type"]).to_dict()}
+    for part, keys in known.items():
+        if unknown := getattr(shape, part).architecture.keys() - keys:  # Transformers would ignore it
+            raise ValueError(f"unknown key config.model.{part}.architecture.{min(unknown)}")
+    width, heads, shared = (lm[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads"))
+    if not (type(width) is type(heads) is int and 0 < heads == shared and width > 0 and width % (2 * heads) == 0):
+        raise ValueError(
+            "tiny needs num_key_value_heads equal to num_attention_heads, and a hidden_size that twice their number "
+            f"divides: got {shared!r}, {heads!r} and {width!r}"
+        )

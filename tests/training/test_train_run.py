@@ -152,6 +152,26 @@ def test_tiny_is_taught_again_only_for_settings_that_bear_on_it(store, tmp_path,
     assert [teaches(), teaches("batch_size=2"), teaches("model.atlas_codes=8")] == [True, False, True]
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.reasoner.architecture.hiden_size=32", "unknown key config.model.reasoner.architecture.hiden_size"),
+        ("model.semantic.architecture.width=32", "unknown key config.model.semantic.architecture.width"),
+        ("model.reasoner.architecture.num_attention_heads=4", "got 2, 4 and 64"),
+        ("model.feature_grid=[2,8] model.recall_grid=[2,8]", "has 1 row"),
+    ],
+)
+def test_a_tiny_that_cannot_be_taught_is_refused_before_teaching(store, tmp_path, monkeypatch, override, message):
+    monkeypatch.delattr("lasar.training.start.teach")
+    with pytest.raises(ValueError, match=message):
+        train([store], tmp_path, settings(*override.split(), start="tiny"))
+
+
+def test_stores_for_two_bodies_are_refused_by_their_difference(store, tmp_path):
+    with pytest.raises(ValueError, match=r"its turn_angle is 30\.0, not 15\.0$"):
+        Corpus([store, write_store(tmp_path, 1, body=replace(BODY, turn_angle=30.0))])
+
+
 def test_another_programs_run_json_is_left_alone(store, tmp_path):
     (record := tmp_path / "run.json").write_text('{"format_version": 1}')
     with pytest.raises(FileExistsError, match="other work"):

@@ -30,13 +30,17 @@ def _native_variants():
 
 
 @contextmanager
-def _quicker_interpreter():
-    """Triton's interpreter patches its language at every call of a device function, which takes half of its time.
+def _mended_interpreter():
+    """Two changes to Triton's interpreter.
 
-    Once for each module in a launch has the same effect.
+    It patches its language at every call of a device function, which takes half of its time. Once for each module in a
+    launch has the same effect. And it broadcasts a scalar comparison as the operands' type, which Triton 3.9 then
+    refuses as a mask.
     """
+    import triton.language as tl
     from triton.runtime import interpreter
 
+    splat = interpreter.InterpreterBuilder.create_splat
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):
@@ -48,7 +52,13 @@ def _quicker_interpreter():
         patched.clear()
         return launch(*args, **kwargs)
 
+    def splat_as_it_is(builder, shaped, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(builder, shaped, scalar)
+
     with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_as_it_is)
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield
@@ -59,7 +69,7 @@ def _enter(variant):
     backend = Backend(name, "cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
     with ExitStack() as stack:
         if backend.interpreted:
-            stack.enter_context(_quicker_interpreter())
+            stack.enter_context(_mended_interpreter())
         if instruction_set:
             from lasar_kernels.extension import use_instruction_set
 

@@ -140,9 +140,9 @@ def vq_backward(
     copied = want_codes and (mask is not None or row_centre is not None)
     clean_x = torch.empty_like(x, dtype=probabilities.dtype) if copied else None
     if want_x or clean_x is not None:
-        _row_kernel[(cdiv(R, 8),)](
-            x, codes, indices, commitment, row_centre, out.x if want_x else None, clean_x, R, D, 8, block_for(D, 128)
-        )
+        tensors = x, codes, indices, commitment, row_centre, out.x if want_x else None, clean_x
+        # Left to choose, the assembler would spill to fit one more program on a multiprocessor.
+        _row_kernel[(cdiv(R, 8),)](*tensors, R, D, 8, block_for(D, 128), maxnreg=128)
     if pull is None or centre is None:
         return
 

@@ -64,9 +64,12 @@ def _score_gradient_kernel(
     crowded: tl.constexpr = tokens.dtype.element_ty == tl.float32
     for index in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=crowded):
         item = tl.cast(index, tl.int64)
-        frame, start = item // splits, (item % splits).to(tl.int32) * run
+        frame = item // splits
+        episode = frame // T
+        # Remainders by subtraction: with `%`, Triton 3.9 spills a register.
+        start = (item - frame * splits).to(tl.int32) * run
         end = tl.minimum(start + run, N)
-        origin = tokens + (frame // T * batch_stride + frame % T * frame_stride) * ALIGN
+        origin = tokens + (episode * batch_stride + (frame - episode * T) * frame_stride) * ALIGN
         log_weight = finite_or_zero(tl.load(log_weights + frame * H + heads, heads < H, 0.0))
         baseline = load(baselines + frame * H + heads, heads < H)
         if wide_products is None:

@@ -1,6 +1,8 @@
 """The `lasar` command: it finds the subcommands, and turns a user's mistake into one line."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -28,6 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        _own_the_process()
     options = build_parser().parse_args(arguments)
     try:
         status = options.run(options)
@@ -56,6 +60,13 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser
+
+
+def _own_the_process() -> None:
+    # Searching torch's and Transformers' objects for cycles, as they load and again at exit, would take two seconds.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as clean as Ctrl-C
 
 
 def _explain(error: Exception) -> str | None:

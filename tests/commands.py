@@ -1,9 +1,11 @@
 """Running `lasar` in a process of its own, to stop it as a user or a scheduler would."""
 
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 
@@ -16,7 +18,9 @@ PATIENCE = 300  # seconds
 def running_until(is_time, *arguments):
     """Yields the command once `is_time()`. On leaving, neither it nor a worker may be left."""
     command = [sys.executable, "-m", "lasar.cli", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True, "preexec_fn": heed_ctrl_c}
+    with subprocess.Popen(command, **options) as process:
         workers = []
         try:
             deadline = time.monotonic() + PATIENCE

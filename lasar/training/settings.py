@@ -17,6 +17,7 @@ from lasar.training.budget import Budget
 # What each preset changes of the defaults.
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
+        "epochs": 8,  # after 2 epochs of 1,000 episodes, it answers hardly better than a blind rule
         "optimizer": "muon",
         "learning_rate": Budget.learning_rate,
         "batch_size": Budget.batch_size,

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from lasar.records import parse_json
 
 PARTIAL = ".partial"  # ends the name of a file that is still being written
+REPEAT = "repeat its settings"
 
 
 @contextmanager
@@ -43,9 +44,19 @@ def read_json(path: Path) -> Any:
     return parse_json(path.read_bytes(), path)
 
 
+def is_free(folder: Path) -> bool:
+    """Whether it is new or empty. A lock and what a killed job left half written do not count."""
+    return not folder.exists() or (folder.is_dir() and all(path.suffix == PARTIAL for path in folder.iterdir()))
+
+
+def require_free(folder: Path) -> None:
+    if not is_free(folder):
+        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+
+
 def claim(folder: Path) -> None:
     """Make a new or empty folder now, so that a bad one fails before the work and not after it."""
-    _require_empty(folder)
+    require_free(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         TemporaryFile(dir=folder).close()
@@ -54,17 +65,22 @@ def claim(folder: Path) -> None:
 
 
 @contextmanager
+def locking(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of a folder."""
+    try:
+        lock = FileLock(folder / f".lock{PARTIAL}").acquire(blocking=False)  # freed when a job dies
+    except Timeout:
+        raise FileExistsError(f"another job is writing to {folder}: let it end, or choose another --out") from None
+    with lock:
+        yield
+
+
+@contextmanager
 def holding(record: Path) -> Iterator[None]:
-    """Keep other jobs out of the folder of `record`, which must hold it, or be new or empty."""
+    """Lock the folder of `record`, which must hold it, or be new or empty."""
     if not record.exists():
         claim(record.parent)
-    try:
-        lock = FileLock(record.with_name(f".lock{PARTIAL}")).acquire(blocking=False)  # freed when a job dies
-    except Timeout:
-        raise FileExistsError(
-            f"another job is writing to {record.parent}: let it end, or choose another --out"
-        ) from None
-    with lock:
+    with locking(record.parent):
         yield
 
 
@@ -74,10 +90,10 @@ def sweep(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def claim_or_resume(record: Path, settings: Mapping[str, Any]) -> None:
+def claim_or_resume(record: Path, settings: Mapping[str, Any], remedy: str = REPEAT) -> None:
     """Claim the folder of `record` for a job with these JSON `settings`, unless it already holds that very job."""
     if record.exists():
-        _require_same(record, _read_settings(record), settings)
+        _require_same(record, _read_settings(record), settings, remedy)
     else:
         claim(record.parent)
         write_json(record, settings)
@@ -89,12 +105,7 @@ def require_resumable(record: Path, settings: Mapping[str, Any]) -> None:
         earlier = _read_settings(record)
         _require_same(record, {key: earlier.get(key) for key in settings}, settings)
     else:
-        _require_empty(record.parent)
-
-
-def _require_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(path.suffix != PARTIAL for path in folder.iterdir())):
-        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+        require_free(record.parent)
 
 
 def _read_settings(record: Path) -> dict[str, Any]:
@@ -103,11 +114,10 @@ def _read_settings(record: Path) -> dict[str, Any]:
     return settings
 
 
-def _require_same(record: Path, earlier: dict[str, Any], now: Mapping[str, Any]) -> None:
+def _require_same(record: Path, earlier: dict[str, Any], now: Mapping[str, Any], remedy: str = REPEAT) -> None:
     if difference := next(_differences(earlier, json.loads(json.dumps(now))), None):
         raise FileExistsError(
-            f"{record.parent} holds other work, whose {difference}: "
-            "repeat its settings to resume it, or choose another --out"
+            f"{record.parent} holds other work, whose {difference}: {remedy} to resume it, or choose another --out"
         )
 
 

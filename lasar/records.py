@@ -8,6 +8,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,15 @@ class Placed(NamedTuple):
 
     place: str
     value: Any
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Put `place` in front of a `ValueError`'s message."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def read_unzipped(path: Path) -> bytes:

@@ -16,13 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from lasar.folders import claim
+    from lasar.folders import require_free
     from lasar.training.budget import LONG, check_seed
 
     # `run_demo` checks these too, but only after the seconds that torch takes to load.
     check_seed(options.seed)
-    if options.out and options.out.exists() and not options.ablation:
-        claim(options.out)
+    if options.out and not options.ablation:
+        require_free(options.out)
 
     from lasar.training.ablation import run_ablation
     from lasar.training.demo import run_demo

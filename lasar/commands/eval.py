@@ -70,19 +70,19 @@ def run(options: Namespace) -> int:
         texts = {name: route.instruction.instruction_text.strip() for name, route in scans.routes.items()}
         require_readable(job.checkpoint, texts)
 
-    rollouts = job.run()
-    if scans:
-        from lasar.evaluation.leaderboard import write_leaderboard
+    with job.run() as rollouts:
+        if scans:
+            from lasar.evaluation.leaderboard import write_leaderboard
 
-        walks = {rollout.episode.task.id: (rollout.episode.poses, rollout.episode.actions) for rollout in rollouts}
-        print(f"For the leaderboard: {write_leaderboard(job.out, scans, walks)}")
-    if suite.has_goals:
-        _score(job, rollouts)
-    if options.replay:
-        from lasar.evaluation.animation import save_replay
+            walks = {rollout.episode.task.id: (rollout.episode.poses, rollout.episode.actions) for rollout in rollouts}
+            print(f"For the leaderboard: {write_leaderboard(job.out, scans, walks)}")
+        if suite.has_goals:
+            _score(job, rollouts)
+        if options.replay:
+            from lasar.evaluation.animation import save_replay
 
-        save_replay(job.out / "replay.webp", job.with_frames(rollouts[job.task_ids.index(options.replay)]))
-        print(f"The replay of {options.replay}: {job.out / 'replay.webp'}")
+            save_replay(job.out / "replay.webp", job.with_frames(rollouts[job.task_ids.index(options.replay)]))
+            print(f"The replay of {options.replay}: {job.out / 'replay.webp'}")
     return 0
 
 

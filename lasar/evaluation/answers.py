@@ -13,7 +13,7 @@ from lasar.evaluation.outcomes import Answer, normalise
 from lasar.folders import atomically
 from lasar.mindcraft.published import as_text, read_query
 from lasar.mindcraft.typed_json import checked
-from lasar.records import Placed, Record, by_id, is_null, read_values, records_in
+from lasar.records import Placed, Record, by_id, is_null, naming, read_values, records_in
 
 # All that the published evaluation keeps of a query on which the model failed, beside its type.
 FAILED = {"query_timestep": 0, "question": "", "ground_truth_answer": "?"}
@@ -47,10 +47,8 @@ def score_files(paths: Sequence[Path]) -> Scores:
         )
         answers = []
         for index, (where, fields) in by_id(numbered, "query_idx").items():
-            try:
+            with naming(where):
                 answers.append(_answer(fields, episode.scene_id or name, name))
-            except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
             if is_null(fields.get("predicted_answer")):
                 missing.append(f"{name}/{index}")
         episodes.append((answers, episode.success))

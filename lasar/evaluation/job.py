@@ -5,6 +5,7 @@ torch and the models load only once the job is known to be sound, and to have wo
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -36,6 +37,7 @@ from lasar.mindcraft.workers import default_workers, with_progress
 from lasar.model.config import Quantization
 from lasar.model.manifest import checkpoint_digest, load_config
 from lasar.model.text import Text
+from lasar.records import naming
 
 FORMAT_VERSION = 1
 SETTINGS, ROLLOUTS = "eval.json", "rollouts"
@@ -88,8 +90,12 @@ class Evaluation:
     def task_ids(self) -> list[str]:
         return list(chain.from_iterable(self.suite.groups))
 
-    def run(self) -> list[Rollout]:
-        """Does what is left to do, and returns the agent's rollouts in the suite's order, without their frames."""
+    @contextmanager
+    def run(self) -> Iterator[list[Rollout]]:
+        """Does what is left to do, and yields the agent's rollouts in the suite's order, without their frames.
+
+        The folder stays locked meanwhile, so that no other job mixes its results with the caller's.
+        """
         require_resumable(record := self.out / SETTINGS, settings := self._settings())
 
         from lasar.devices import choose_device
@@ -109,10 +115,10 @@ class Evaluation:
                     shutil.rmtree(self.saved.folder, ignore_errors=True)
                     record.unlink()
             sweep(self.out)
-        return list(self._read(AGENT))
+            yield list(self._read(AGENT))
 
     def metrics(self, rollouts: Sequence[Rollout]) -> Scores:
-        """The contents of `metrics.json`, given what `run` returned."""
+        """The contents of `metrics.json`, given what `run` yields."""
         return tabulate({name: self._read(name) for name in self.contenders} | {AGENT: rollouts}, self.priors)
 
     def with_frames(self, rollout: Rollout) -> Rollout:
@@ -178,7 +184,5 @@ def require_readable(checkpoint: Path, instructions: Mapping[str, str]) -> None:
     """Refuse now an episode's instruction that would stop the job hours in."""
     text = Text.from_checkpoint(checkpoint)
     for episode, instruction in instructions.items():
-        try:
+        with naming(f"episode {episode}"):
             text.instruction(instruction)
-        except ValueError as error:
-            raise ValueError(f"episode {episode}: {error}") from None

@@ -26,6 +26,7 @@ from lasar.mindcraft.workers import with_progress
 from lasar.model.config import Quantization
 from lasar.model.manifest import checkpoint_digest
 from lasar.model.text import Text
+from lasar.records import naming
 
 if TYPE_CHECKING:
     from lasar.agent import Agent
@@ -46,7 +47,7 @@ def evaluate_vsibench(
     by_video = defaultdict(list)
     for question in asked.values():
         by_video[videos / question.video].append(question)
-        with _naming(f"{questions}, id {question.id}"):
+        with naming(f"{questions}, id {question.id}"):
             text.question(question.text, list(question.options.values()))
     record, file = out / "vsibench.json", out / "predictions.jsonl"
     settings = {"questions": _digest([questions]), "videos": str(videos.resolve()), "fps": fps}
@@ -80,7 +81,7 @@ def evaluate_store(
     require_same_body(body, store.embodiment.with_frames_of(body), f"that of {path}")
     episodes = {}
     for index, record in enumerate(store):
-        with _naming(f"{path}, episode {record.id}"):
+        with naming(f"{path}, episode {record.id}"):
             if blanks := _blanks(record, text, multiple_choice):
                 episodes[index] = record.id, blanks
     if not episodes:
@@ -121,14 +122,6 @@ def _running(
         claim_or_resume(record, {**settings, "quantization": model.reasoner.quantization})
         sweep(record.parent)
         yield Agent(model)
-
-
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
 
 
 def _name_checkpoint(checkpoint: Path, record: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from lasar.devices import choose_device
 from lasar.doctor import describe
 from lasar.evaluation import Scores, compare, roll_out, write_report
 from lasar.evaluation.tables import print_scores
-from lasar.folders import claim, write_json
+from lasar.folders import claim, locking, write_json
 from lasar.model import Lasar, load_model, save_model
 from lasar.training.budget import Budget, check_seed
 from lasar.training.display import Display
@@ -34,7 +34,7 @@ def run_demo(
     claim(out := Path(out or _next_folder()))
     disable_progress_bar()
 
-    with one_thread() as cores, closing(Display()) as display:
+    with locking(out), one_thread() as cores, closing(Display()) as display:
         display.console.print(f"LASAR demo, seed {seed}, on {describe(where)}\n", style="bold")
         groundwork = Groundwork(budget, seed, where, display, workers=cores)
         with _blind_agent(groundwork, blind_budget, meanwhile=cores > 1) as wait_for_blind:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lasar.model import Question
 from lasar.model.text import Text
+from lasar.records import naming
 from lasar.training.corpus import Corpus
 
 
@@ -18,7 +19,7 @@ def survey(corpus: Corpus, text: Text) -> Survey:
     for store in corpus.stores:
         for record in store:
             texts.add(record.instruction)
-            try:
+            with naming(f"episode {record.id} of {store.path}"):
                 if impossible := set(record.advice) - set(corpus.embodiment.actions):
                     raise ValueError(f"its embodiment cannot {min(impossible).name}")
                 tokens = text.instruction(record.instruction)
@@ -26,8 +27,6 @@ def survey(corpus: Corpus, text: Text) -> Survey:
                     texts.update(query.phrasings, query.options, [query.answer])
                     longest = Question(query.step, max(query.phrasings, key=len), query.answer, query.options)
                     tokens += text.question(longest.text, longest.options) + text.answer(longest.answer)
-            except ValueError as error:
-                raise ValueError(f"episode {record.id} of {store.path}: {error}") from None
             unknown += sum(token == text.unknown for token in tokens)
             total += len(tokens)
     return Survey(texts, unknown / total)

@@ -119,12 +119,23 @@ def test_houses_need_no_training_data_and_generate_it_once(files, tmp_path, monk
 
     def evaluate(episodes):
         evaluation = job.Evaluation(files.agent, Houses("val", BODY, episodes), tmp_path, questions=1, max_steps=2)
-        assert evaluation.metrics(evaluation.run())["baselines"]["random"]["episodes"] == episodes
+        with evaluation.run() as rollouts:
+            assert evaluation.metrics(rollouts)["baselines"]["random"]["episodes"] == episodes
         assert len(evaluation.priors) == 3
 
     evaluate(1)
     monkeypatch.setattr(job, "expert_records", None)
     evaluate(2)
+
+
+def test_a_job_holds_its_folder_until_its_last_file_is_written(files, whole, tmp_path, monkeypatch, capsys):
+    arguments, refusals = command(files, shutil.copytree(whole, tmp_path / "eval")), []
+    monkeypatch.setattr("lasar.evaluation.write_report", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "lasar.evaluation.animation.save_replay", lambda *_: refusals.append(refusal(capsys, *arguments))
+    )
+    assert main([*arguments, "--replay", "test-1"]) == 0
+    assert "another job is writing" in refusals[0]
 
 
 def test_asking_for_fewer_episodes_leaves_the_scores_alone(files, whole, capsys):
@@ -138,7 +149,8 @@ def test_training_data_without_questions_gives_no_answering_baseline_to_beat(fil
     evaluation = job.Evaluation(
         files.agent, Houses("val", BODY, 1), tmp_path / "out", training_data=store.path, max_steps=2
     )
-    metrics = evaluation.metrics(evaluation.run())
+    with evaluation.run() as rollouts:
+        metrics = evaluation.metrics(rollouts)
     assert "qa_acc" in metrics["agent"] and metrics["baselines"].keys() == {"random", "forward"}
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from lasar import Action, Agent
 from lasar.cli import main
 from lasar.evaluation.baselines import BASELINES
+from lasar.folders import is_free
 from lasar.model import load_config
 from lasar.training import demo
 from lasar.training.loop import Trainer
@@ -107,7 +108,17 @@ def test_ctrl_c_gives_one_line_and_leaves_the_folder_usable(tmp_path, monkeypatc
     monkeypatch.setattr(Trainer, "step", interrupt)
     assert main(["demo", "--out", "run"]) == 130
     assert capsys.readouterr().err == "lasar demo: interrupted\n"
-    assert not any((tmp_path / "run").iterdir())
+    assert is_free(tmp_path / "run")
+
+
+def test_a_second_demo_in_one_folder_is_refused_before_it_trains(tmp_path, monkeypatch):
+    def second_demo(*_, **__):
+        monkeypatch.delattr(demo, "Groundwork")
+        demo.run_demo(tmp_path)
+
+    monkeypatch.setattr(demo, "Groundwork", second_demo)
+    with pytest.raises(FileExistsError, match="another job is writing"):
+        demo.run_demo(tmp_path)
 
 
 @pytest.mark.parametrize("changes", [{"rounds": ()}, {"rounds": (5, 0)}, {"test_houses": 0}, {"learning_rate": np.nan}])

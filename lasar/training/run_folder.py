@@ -9,17 +9,19 @@ logs/                for TensorBoard
 """
 
 import json
+import shlex
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lasar.folders import PARTIAL, claim_or_resume, holding, read_json, write_json
+from lasar.folders import PARTIAL, REPEAT, claim_or_resume, holding, read_json, write_json
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
 _TAUGHT_FROM = ("start", "model", "seed", "teaching_steps", "episodes")  # the settings that `start/` depends on
+_WORKED_OUT = {"format_version", "start", "episodes", "episodes_an_update"}  # and not recorded as they are typed
 
 
 class RunFolder:
@@ -35,9 +37,13 @@ class RunFolder:
         """Refuse a folder that holds other work, or that another job is writing."""
         self._held.enter_context(holding(self._record))
         if self._record.exists():
-            if not (self.snapshots.exists() or any(self.path.glob("checkpoint*"))):
-                self._take_over(read_json(self._record))
-            self.begin()
+            earlier, remedy = read_json(self._record), REPEAT
+            if _is_of_a_run(earlier) and earlier != self._settings:
+                if self.snapshots.exists() or any(self.path.glob("checkpoint*")):
+                    remedy = self._remedy(earlier)
+                else:
+                    self._take_over(earlier)
+            claim_or_resume(self._record, self._settings, remedy)
 
     def begin(self) -> None:
         """Record the settings, before anything else is written."""
@@ -57,12 +63,16 @@ class RunFolder:
             shutil.rmtree(stale)
         return latest
 
-    def _take_over(self, earlier: Any) -> None:
+    def _remedy(self, earlier: Mapping[str, Any]) -> str:
+        """What to type, where `--set` can do it. The user may never have chosen the value: a default can change."""
+        keys = earlier.keys() | self._settings.keys()
+        changed = {key for key in keys if earlier.get(key) != self._settings.get(key)}
+        if not changed <= earlier.keys() - _WORKED_OUT:
+            return REPEAT
+        return "add " + shlex.join(["--set", *(f"{key}={earlier[key]!r}" for key in sorted(changed))])
+
+    def _take_over(self, earlier: Mapping[str, Any]) -> None:
         """A run that failed before its first snapshot, say for lack of memory, may start again with other settings."""
-        if not (isinstance(earlier, dict) and "episodes_an_update" in earlier):
-            return  # somebody else's run.json
-        if earlier.get("format_version") != FORMAT_VERSION or earlier == self._settings:
-            return
         if (
             self._settings["start"] == "tiny"
             and self.start.exists()
@@ -71,6 +81,11 @@ class RunFolder:
             self.tidy()
             self.start.rename(self.path / f".start{PARTIAL}")  # so that it goes whole, at the next `tidy`
         write_json(self._record, self._settings)
+
+
+def _is_of_a_run(record: Any) -> bool:
+    """Other programs write a run.json too."""
+    return isinstance(record, dict) and record.keys() >= _WORKED_OUT and record["format_version"] == FORMAT_VERSION
 
 
 def _teaching(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import errno
 import os
 import resource
+import shlex
 import shutil
 import signal
 from dataclasses import replace
@@ -139,6 +140,19 @@ def test_a_run_that_saved_nothing_starts_again_with_other_settings(store, uninte
     shutil.rmtree(checkpoint)  # as if moved away: run.json still says how it was made
     with pytest.raises(FileExistsError, match="whose seed is"):
         train([store], tmp_path, settings("seed=1"))
+
+
+def test_a_run_with_other_settings_is_told_what_to_type(store, tmp_path, monkeypatch):
+    """As when a release changes a default."""
+    config = settings("epochs=2", "optimizer=muon", "model.loss.negatives=[2, 1, 1]")
+    interrupt(store, tmp_path, config, monkeypatch)
+    with pytest.raises(FileExistsError, match="whose epochs is 2 and not 8: add --set epochs=2 ") as refused:
+        train([store], tmp_path, settings("epochs=8"))
+    typed = shlex.split(str(refused.value).partition("--set")[2].partition("to resume")[0])
+    assert settings("epochs=8", *typed) == config
+    for change in ("accumulation=2", "model.loss.queue_size=4"):  # which no override of the record's can undo
+        with pytest.raises(FileExistsError, match="repeat its settings"):
+            train([store], tmp_path, settings(*typed, change))
 
 
 def test_tiny_is_taught_again_only_for_settings_that_bear_on_it(store, tmp_path, monkeypatch, capsys):

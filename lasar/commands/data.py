@@ -1,6 +1,7 @@
 """`lasar data`."""
 
 import re
+import shlex
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -57,7 +58,8 @@ def run(options: Namespace) -> int:
         from lasar.mindcraft.export import export_houses
 
         refuse(options, "with --as-vlnce", "image_size", "questions", "detours", *SCANS)
-        print(f"--vlnce {export_houses(_houses(options), options.out, workers)} --scenes {options.out / 'scenes'}")
+        episodes = export_houses(_houses(options), options.out, workers)
+        print(shlex.join(["--vlnce", str(episodes), "--scenes", str(options.out / "scenes")]))
         return 0
     else:
         suite = _scans(options) if options.vlnce else _houses(options)
@@ -66,11 +68,16 @@ def run(options: Namespace) -> int:
             print(f"Left out, as the expert does not reach their goals: {', '.join(left_out)}", file=sys.stderr)
 
     frames, queries = (sum(getattr(entry, part) for entry in store.entries) for part in ("steps", "queries"))
+    size = f"{store.embodiment.image_width}×{store.embodiment.image_height}"
     print(
-        f"{options.out} holds {len(store):,} episodes, with {frames:,} frames of {store.embodiment.image_width}×"
-        f"{store.embodiment.image_height} and {queries:,} questions ({time.perf_counter() - started:.0f} s)."
+        f"{options.out} holds {_counted(len(store), 'episode')}, with {_counted(frames, 'frame')} of {size} "
+        f"and {_counted(queries, 'question')} ({time.perf_counter() - started:.0f} s)."
     )
     return 0
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _houses(options: Namespace) -> "Houses":

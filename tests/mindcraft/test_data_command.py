@@ -1,6 +1,7 @@
 """`lasar data`: the same bytes, however it is shared out, stopped or extended."""
 
 import os
+import shlex
 import signal
 
 import numpy as np
@@ -41,6 +42,18 @@ def test_the_store_holds_the_generators_episodes(whole):
     assert (len(store), store.embodiment, store.record(5)) == (EPISODES, BODY, Record.of(episode))
     np.testing.assert_array_equal(store.frames(5), episode.frames)
     assert len({query.type for record in store for query in record.queries}) == 6
+
+
+def test_one_episode_is_counted_in_the_singular(tmp_path, capsys):
+    assert main(command(tmp_path, "--questions", 0, episodes=1)) == 0
+    assert "holds 1 episode, with" in capsys.readouterr().out
+
+
+def test_the_options_that_open_an_export_can_be_pasted_into_a_shell(tmp_path, capsys):
+    out = tmp_path / "my houses"
+    assert main(["data", "--as-vlnce", "--episodes", "1", "--out", str(out)]) == 0
+    expected = "--vlnce", out / "train/train.json.gz", "--scenes", out / "scenes"
+    assert shlex.split(capsys.readouterr().out) == list(map(str, expected))
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(tmp_path, whole):

@@ -45,7 +45,7 @@ class Agent:
         cls, path: str | Path, device: torch.device | str | None = None, quantization: Quantization | None = None
     ) -> "Agent":
         """Load a checkpoint folder, by default on the GPU if there is one. `quantization` is "int8" or "nf4"."""
-        device = choose_device(None if device is None else str(device))
+        device = choose_device(None) if device is None else device
         return cls(load_model(path, device=device, quantization=quantization))
 
     @property

@@ -19,6 +19,7 @@ from lasar.model.inputs import NO_ACTION, Episode, Features, Question
 from lasar.model.layout import Layout
 from lasar.model.memory import Fusion, Memory, Projector, SemanticsAlone, Views, normalize
 from lasar.model.packing import Packing
+from lasar.model.pretrained import loading
 from lasar.model.reasoner import Reasoner
 from lasar.model.text import Text
 from lasar.model.tree import run_tree
@@ -60,14 +61,18 @@ class Lasar(nn.Module):
         trainable: bool = True,
     ) -> None:
         super().__init__()
+        device = _usable(device)
         self.config = config
         self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.layout = Layout(config)
         # First, so that whatever loading and quantizing need on the device is gone before the encoders arrive.
-        self.reasoner = Reasoner(config.reasoner, self.dtype, torch.device(device), quantization, trainable)
+        with loading("the reasoner", config.reasoner.name):
+            self.reasoner = Reasoner(config.reasoner, self.dtype, device, quantization, trainable)
         self.text = Text(self.reasoner.tokenizer.backend_tokenizer, config, self.reasoner.tokenizer.eos_token)
-        self.semantic = Encoder(config.semantic, config.feature_grid, self.dtype)
-        self.geometric = Encoder(config.geometric, config.feature_grid, self.dtype)
+        with loading("the semantic encoder", config.semantic.name):
+            self.semantic = Encoder(config.semantic, config.feature_grid, self.dtype)
+        with loading("the geometric encoder", config.geometric.name):
+            self.geometric = Encoder(config.geometric, config.feature_grid, self.dtype)
         if self.reasoner.quantization and not trainable:  # before they reach the device
             self.semantic.compress()
             self.geometric.compress()
@@ -205,3 +210,12 @@ class Lasar(nn.Module):
         padded = frames.new_zeros(len(lengths) * longest, *frames.shape[1:]).index_copy_(0, real, frames)
         maps, _ = self.map(padded.unflatten(0, (-1, longest)))
         return maps.flatten(0, 1).index_select(0, real)
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    """Any device that this PyTorch has, tried before the minutes that loading may take."""
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # each kind of device fails in its own way
+        raise ValueError(f"cannot use the device {str(device)!r}: {str(error).partition('. ')[0]}") from error
+    return torch.device(device)

@@ -22,9 +22,25 @@ def _quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
+@contextmanager
+def loading(part: str, name: str | None) -> Iterator[None]:
+    """When the hub is out of reach, Transformers does not say which model it wanted."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot load {part}, {name}: {error}") from error
+
+
 def read_pretrained_config(name: str) -> Any:
     with _quietly():
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def read_pretrained_tokenizer(name: str) -> Any:
+    try:
+        return transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    except ValueError as error:  # also for files that could not be fetched, where it advises installing sentencepiece
+        raise ValueError(f"{name} has no tokenizer.json that could be fetched and read") from error
 
 
 def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:

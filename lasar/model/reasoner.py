@@ -10,7 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from lasar.model.attention import IMPLEMENTATION, Attention
 from lasar.model.config import Quantization, ReasonerConfig
-from lasar.model.pretrained import import_bitsandbytes, read_pretrained, read_pretrained_config
+from lasar.model.pretrained import (
+    import_bitsandbytes,
+    read_pretrained,
+    read_pretrained_config,
+    read_pretrained_tokenizer,
+)
 from lasar.model.text import END, UNKNOWN, word_tokenizer
 
 LORA_SCALE = 2  # alpha over the rank
@@ -127,8 +132,9 @@ def _load(
             options["device_map"] = {"": device}  # each weight is quantized on its way there
         if quantization and not stored:
             options["quantization_config"] = _bitsandbytes(quantization, dtype)
+        tokenizer = read_pretrained_tokenizer(config.name)
         lm = read_pretrained(AutoModelForCausalLM, config.name, **options)
-        return PreTrainedTokenizerFast.from_pretrained(config.name), lm if stored or quantization else lm.to(device)
+        return tokenizer, lm if stored or quantization else lm.to(device)
 
     assert config.architecture is not None
     tokenizer = PreTrainedTokenizerFast(

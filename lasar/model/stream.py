@@ -26,6 +26,7 @@ class Stream:
     """`size` episodes that advance together. Each row can be reset, and asked questions, on its own.
 
     A step has fixed shapes and never waits for the device, so on CUDA it replays as one graph unless `graph=False`.
+    Questions run outside it, and those left waiting are answered before a step would write over what they see.
     The stream puts the model in eval mode. Make a new one after changing the weights.
     """
 

@@ -113,9 +113,10 @@ def _temperature_tensor(temperature: float | Tensor, *inputs: Tensor) -> Tensor:
     if temperature.shape == (1,):  # FSDP cannot shard a 0-d parameter.
         temperature = temperature[0]
     check_tensor("temperature", temperature, ())
-    temperature = temperature.to(device, dtype)
+    temperature = temperature.to(dtype)
+    # Before it moves: on the host a mistake is an exception, and on a GPU it ends the process's use of CUDA.
     check_values((temperature > 0) & (temperature < torch.inf), "temperature must be positive and finite")
-    return temperature
+    return temperature.to(device)
 
 
 def _reduce(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:

@@ -83,6 +83,12 @@ def test_wrong_temperature(name, temperature):
             case.but(temperature=torch.tensor(temperature, dtype=torch.float64))()
 
 
+def test_a_wrong_temperature_on_the_host_is_caught_there():
+    rows = torch.zeros(4, 8, device="meta")
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        lk.info_nce(rows, rows, temperature=torch.tensor(0.0))
+
+
 LABELS = torch.zeros(5, dtype=torch.int64)
 MISTAKES = {
     "decay must be in.*got 0": lambda: cases.pool(decay=0)(),

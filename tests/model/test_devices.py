@@ -82,6 +82,17 @@ def test_cuda_graph_steps_match_the_cpu_through_resets_and_questions():
 
 
 @needs_cuda
+def test_cuda_graph_steps_leave_waiting_questions_their_own_frames():
+    stream, alone = Stream(small_model(device="cuda")), []
+    questions = [("what colour?", COLOURS), ("which room?", None)]
+    for frame in random_frames(8):
+        stream.step(frame[None], [1])
+        stream.ask_later(0, questions)
+        alone += [stream.ask(0, *asked) for asked in questions]
+    assert stream.answers(0) == alone
+
+
+@needs_cuda
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
 def test_cuda_gradients_match_the_cpu(dtype, tolerance):
     episodes = [random_episode(small_model(), 19, seed) for seed in range(2)]

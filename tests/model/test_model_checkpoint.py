@@ -189,13 +189,19 @@ def test_an_agent_loaded_in_inference_mode_works_outside_it(saved):
     assert torch.equal(inside.cognitive_map, outside.cognitive_map)
 
 
+def test_any_device_that_torch_has_is_taken_and_another_is_named(saved):
+    assert Agent.from_pretrained(saved, "cpu:0").cognitive_map is None
+    for load in (Agent.from_pretrained, load_model):
+        for device in ("gpu", "cuda:99"):
+            with pytest.raises(ValueError, match=f"cannot use the device '{device}'"):
+                load(saved, device=device)
+
+
 def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "checkpoint")
     for path, message in [(tmp_path, "checkpoint does"), (saved / "lasar.json", "is a file"), ("a/b", "hub name")]:
         with pytest.raises(FileNotFoundError, match=f"not a LASAR checkpoint: .*{message}"):
             load_model(path)
-    with pytest.raises(ValueError, match="no device 'gpu'"):
-        Agent.from_pretrained(saved, "gpu")
     with pytest.raises(ValueError, match="'int8' or 'nf4', got 'fp4'"):
         load_model(saved, quantization="fp4")
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from small_model import random_frames, small_config, small_model, streamed_logits
 from torch.testing import assert_close
 
-from lasar.model import EncoderConfig, Preprocessing, load_model, save_model
+from lasar.model import EncoderConfig, Preprocessing, ReasonerConfig, load_model, save_model
 from lasar.model.encoders import Encoder
 from lasar.model.vggt import VggtBackbone
 
@@ -185,3 +185,17 @@ def test_a_reasoner_with_other_attention_is_refused():
         streamed_logits(small_model(small_config(reasoner={"model_type": "mistral"})))
     with pytest.raises(ValueError, match="either a name or an architecture"):
         replace(windowed.reasoner, name="Qwen/Qwen2-7B")
+
+
+@pytest.mark.parametrize("part", ["reasoner", "semantic", "geometric"])
+def test_a_part_that_cannot_be_fetched_is_named(part, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    wanted = (ReasonerConfig if part == "reasoner" else EncoderConfig)("nobody/nothing")
+    with pytest.raises(OSError, match=f"cannot load the {part}.*nobody/nothing"):
+        small_model(replace(small_config(), **{part: wanted}))
+
+
+def test_a_reasoner_without_a_tokenizer_is_named_before_its_weights_are_wanted(tmp_path):
+    small_model().reasoner.lm.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{tmp_path.name} has no tokenizer.json"):
+        small_model(replace(small_config(), reasoner=ReasonerConfig(str(tmp_path))))

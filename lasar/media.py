@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ _FORMATS = ("AVIF", "BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _IMAGE_SUFFIXES = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
 _ANIMATED = ("AVIF", "PNG", "WEBP")  # in the others, further pictures are previews or depth maps
 _HEIF_SUFFIXES = (".heic", ".heif")
+_FRACTION = re.compile(r"(?<=\d\.)\d+")
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg plays text files as films
 _HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # HLG and PQ
 _ROUNDING = 1e-3  # seconds: some containers keep times to the millisecond
@@ -54,7 +56,19 @@ def _images_in(folder: Path) -> list[Path]:
     paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
     if not (images := [path for path in paths if _is_image(path)]):
         raise ValueError(f"{folder} holds no images; for a video, give the path of its file")
-    return natsorted(images, key=lambda path: path.stem, alg=ns.IGNORECASE)
+    return _in_order(images)
+
+
+def _in_order(images: list[Path]) -> list[Path]:
+    """Digits after a point are a fraction, unless they count: a time is never written 1.10 beside 1.9."""
+    fractions = [digits for path in images for digits in _FRACTION.findall(path.stem)]
+    counts = any(len(digits) > 1 and digits.endswith("0") for digits in fractions)
+    width = 0 if counts else max(map(len, fractions), default=0)
+
+    def padded(path: Path) -> str:
+        return _FRACTION.sub(lambda digits: digits[0].ljust(width, "0"), path.stem)
+
+    return natsorted(images, key=padded, alg=ns.IGNORECASE)
 
 
 def _read_image(path: Path) -> Frame:
@@ -98,18 +112,18 @@ def _decode(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
         if stream.codec_context.name in _TEXT_CODECS:
             raise ValueError(f"{path} holds no video")
         stream.codec_context.thread_type = "AUTO"
-        start, end, end_of_all = None, 0.0, 0.0
+        start, time, gap, end, end_of_all = None, 0.0, 0.0, 0.0, 0.0
         for packet in container.demux():
             end_of_all = max(end_of_all, _seconds((packet.pts or 0) + (packet.duration or 0), packet.time_base))
             for frame in stream.decode(packet) if packet.stream is stream else ():
-                time = end if frame.time is None else frame.time  # a bare stream has no times
-                start = time if start is None else start
+                previous, time = time, end if frame.time is None else frame.time  # a bare stream has no times
+                start, gap = (time, 0.0) if start is None else (start, time - previous)
                 end = time + _seconds(frame.duration, stream.time_base)
                 yield time - start, frame
         promised, found = _seconds(stream.duration, stream.time_base), end - (start or 0)
         if not promised and end_of_all:  # Matroska and WebM give one length, and the sound may outlast the pictures
             promised, found = (container.duration or 0) / av.time_base, end_of_all
-        if found + _END_SLACK < promised:
+        if found + gap + _END_SLACK < promised:  # WMV and FLV do not say how long their last frame lasts
             raise ValueError(f"the video {path} is cut short: it ends after {found:.1f} s of {promised:.1f} s")
 
 

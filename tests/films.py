@@ -31,7 +31,8 @@ def film(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as container:
         quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
-        stream = container.add_stream(codec, rate, {"crf": "10", **quiet})
+        quality = {"crf": "10"} if codec.startswith("lib") else {}
+        stream = container.add_stream(codec, rate, quality | quiet)
         encoder = stream.codec_context
         encoder.height, encoder.width = pictures[0].shape[:2]
         encoder.pix_fmt = pixels

@@ -104,6 +104,22 @@ def test_a_folder_is_read_in_natural_order_without_its_strays(tmp_path):
     assert [frame.name for frame in frames_of(tmp_path)] == names
 
 
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["0.0", "0.05", "0.25", "0.5", "1", "1.125", "1.2", "10.0"],
+        ["t_1305031102.175304", "t_1305031102.2", "t_1305031102.211214"],
+        ["0.050", "0.250", "0.500", "1.000"],
+        ["cam1.2", "cam1.9", "cam1.10", "cam1.11", "cam2.1"],
+        ["frame.2", "frame.9", "frame.11"],
+    ],
+)
+def test_times_and_counters_with_a_point_keep_their_order(tmp_path, stems):
+    for stem in stems:
+        Image.fromarray(PICTURE).save(tmp_path / f"{stem}.png")
+    assert [frame.name.removesuffix(".png") for frame in frames_of(tmp_path)] == stems
+
+
 def test_images_of_every_kind_give_the_same_picture(tmp_path):
     image, exif = Image.fromarray(PICTURE), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -173,6 +189,11 @@ def test_half_a_download_is_not_taken_for_the_whole(tmp_path, name, options):
 @pytest.mark.parametrize("name", ["video.mp4", "video.mkv"])
 def test_sound_may_outlast_the_pictures(tmp_path, name):
     assert len(frames_of(film(tmp_path / name, [PICTURE] * 5, rate=5, sound=4))) == 2
+
+
+@pytest.mark.parametrize(("name", "codec"), [("video.wmv", "wmv2"), ("video.flv", "flv")])
+def test_a_time_lapse_is_not_taken_for_a_cut_video(tmp_path, name, codec):
+    assert len(frames_of(film(tmp_path / name, [PICTURE] * 8, rate=Fraction(1, 5), codec=codec))) == 8
 
 
 def test_an_animation_is_not_taken_for_its_first_picture(tmp_path):

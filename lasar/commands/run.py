@@ -22,6 +22,8 @@ class _Ask(Action):
     def __call__(self, parser: ArgumentParser, options: Namespace, values: Any, flag: str | None = None) -> None:
         if self.dest == "questions":
             options.questions = [*options.questions, [values, None]]
+        elif len(values) < 2:  # as from "kitchen,hall", which would be the answer whatever the agent saw
+            parser.error(f"--options takes two or more, with spaces between them, and got only {values[0]!r}")
         elif options.questions and options.questions[-1][1] is None:
             options.questions[-1][1] = values
         else:
@@ -34,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("source", type=Path, metavar="VIDEO_OR_FOLDER", help="a video, a folder of images or one image")
     add("--instruction", metavar="TEXT", help="print the action that the agent would take at each frame")
     add("--ask", action=_Ask, dest="questions", default=[], metavar="QUESTION", help="at the last frame; may repeat")
-    add("--options", action=_Ask, nargs="+", metavar="OPTION", help="the choices for the --ask before it")
+    add("--options", action=_Ask, nargs="+", metavar="OPTION", help="two or more choices for the --ask before it")
     add("--fps", type=float, default=2.0, help="frames to take from each second of a video (default: 2)")
     add("--quantization", choices=("int8", "nf4"), help="of the reasoner (default: as it is stored)")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
@@ -58,9 +60,10 @@ def run(options: Namespace) -> int:
     import transformers
 
     from lasar.agent import Agent, UnknownWordWarning
+    from lasar.devices import choose_device
 
     transformers.logging.disable_progress_bar()
-    agent = Agent.from_pretrained(options.checkpoint, options.device, options.quantization)
+    agent = Agent.from_pretrained(options.checkpoint, choose_device(options.device), options.quantization)
     with warnings.catch_warnings(action="always", category=UnknownWordWarning):
         warnings.showwarning = lambda message, *_: print(f"lasar run: {message}", file=sys.stderr)
         _play(agent, chain([first], frames), options)

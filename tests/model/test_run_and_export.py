@@ -48,9 +48,12 @@ def test_a_new_process_runs_an_export_without_trying_the_network(checkpoint, tmp
         "sys.addaudithook(lambda event, _: event in ('socket.getaddrinfo', 'socket.connect') and os._exit(9));"
         "sys.exit(main(sys.argv[1:]))"
     )
-    command = ["run", tmp_path / "nf4", tmp_path / "one.png", "--ask", "what colour?", "--options", "red"]
+    command = ["run", tmp_path / "nf4", tmp_path / "one.png", "--ask", "what colour?", "--options", *COLOURS]
     result = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "Q: what colour?\nA: red\n"), result.stderr
+    agent = Agent.from_pretrained(tmp_path / "nf4")
+    agent.observe(Image.new("RGB", (1, 1)))
+    expected = f"Q: what colour?\nA: {agent.ask('what colour?', COLOURS)}\n"
+    assert (result.returncode, result.stdout) == (0, expected), result.stderr
 
 
 def test_an_export_acts_and_then_trains(checkpoint, tmp_path):
@@ -96,8 +99,8 @@ def test_run_watches_a_phones_video(checkpoint, tmp_path, capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [line[1] for line in lines] == ["0.000", "0.500", "1.000"]
     assert all(line[-1].upper() in Action.__members__ for line in lines)
-    assert lasar("run", checkpoint, video, "--ask", "what colour?", "--options", "red") == 0
-    assert capsys.readouterr().out == "Q: what colour?\nA: red\n"
+    assert lasar("run", checkpoint, video, "--ask", "what colour?", "--options", *COLOURS) == 0
+    assert capsys.readouterr().out in [f"Q: what colour?\nA: {colour}\n" for colour in COLOURS]
 
 
 @pytest.mark.parametrize(
@@ -133,12 +136,18 @@ def test_mistakes_are_refused_before_torch_is_imported(checkpoint, tmp_path):
 
 def test_run_names_the_words_that_a_small_vocabulary_lacks(checkpoint, tmp_path, capsys):
     Image.new("RGB", (1, 1)).save(tmp_path / "one.png")
-    assert lasar("run", checkpoint, tmp_path, "--ask", "what colour was the couch?", "--options", "red") == 0
+    assert lasar("run", checkpoint, tmp_path, "--ask", "what colour was the couch?") == 0
     out, error = capsys.readouterr()
-    assert out.endswith("A: red\n") and error.startswith("lasar run: this checkpoint does not know 'couch'")
+    assert "\nA: " in out and error.startswith("lasar run: this checkpoint does not know 'couch'")
+
+
+def test_options_joined_by_commas_are_not_taken_for_one(capsys):
+    with pytest.raises(SystemExit):
+        lasar("run", "checkpoint", "video", "--ask", "what colour?", "--options", "red,blue")
+    assert "two or more, with spaces between them" in capsys.readouterr().err
 
 
 def test_options_need_their_question(capsys):
     with pytest.raises(SystemExit):
-        lasar("run", "checkpoint", "video", "--options", "red", "--ask", "what colour?")
+        lasar("run", "checkpoint", "video", "--options", "red", "blue", "--ask", "what colour?")
     assert "must follow an --ask" in capsys.readouterr().err

@@ -131,8 +131,8 @@ def test_images_of_every_kind_give_the_same_picture(tmp_path):
     image.save(tmp_path / "misnamed.jpg", "PNG")
     grey = PICTURE[..., 0]
     Image.fromarray(grey).save(tmp_path / "grey.png")
-    for suffix in ("png", "pgm", "tif"):
-        Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / f"grey16.{suffix}")
+    for suffix, dtype in (("png", np.uint16), ("pgm", np.int32), ("tif", np.uint16)):  # all are stored in 16 bits
+        Image.fromarray(grey.astype(dtype) * 257).save(tmp_path / f"grey16.{suffix}")
     for name, rgb in frames_of(tmp_path):
         assert_shows(rgb, np.dstack([grey] * 3) if name.startswith("grey") else PICTURE)
     assert_shows(frames_of(tmp_path / "sideways.jpg")[0].rgb, PICTURE)

@@ -98,7 +98,12 @@ class Processes:
         model, mesh = scored.model, dist.init_device_mesh(self.device.type, (self.count,))
         # Each call of a layer gathers its weights from all the processes, so all must make as many: one.
         model.config = replace(model.config, tokens_per_pass=sys.maxsize)
-        precision = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32)
+        # The tokens are cast once, ahead of the layers: torch 2.11 forgets a layer's own cast when it recomputes it.
+        precision = MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        model.reasoner.lm.base_model.register_forward_pre_hook(
+            lambda _, given, named: (given, named | {"inputs_embeds": named["inputs_embeds"].to(model.dtype)}),
+            with_kwargs=True,
+        )
         for layer in model.reasoner.lm.base_model.layers:
             fully_shard(layer, mesh=mesh, mp_policy=precision)
         fully_shard(scored, mesh=mesh, ignored_params={*model.semantic.parameters(), *model.geometric.parameters()})

@@ -7,6 +7,7 @@ from lasar.embodiment import Action, Embodiment
 if TYPE_CHECKING:
     from lasar.agent import Agent
 
+__version__ = "0.3.0"
 __all__ = ["Action", "Agent", "Embodiment"]
 
 

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from importlib import import_module
+from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any, NoReturn
 
-from lasar import commands
+from lasar import __version__, commands
 
 FAILED, MISUSED, SIGNALLED = 1, 2, 128  # a shell reports a signal as 128 plus its number
 
@@ -22,6 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
+        self.register("type", Path, _path)
         # It has no default, since a subcommand's would undo the option given before the command.
         self.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help="show an error's source")
 
@@ -53,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lasar", description="An embodied agent that runs on fused kernels.")
+    parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for _, name, _ in iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{name}")
@@ -60,6 +63,12 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser
+
+
+def _path(text: str) -> Path:
+    if not text:  # as from an unset variable, which would otherwise mean the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  A shell leaves `--out=~/x`, and Path's method fails on `~x`.
 
 
 def _own_the_process() -> None:

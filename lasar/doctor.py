@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import lasar_kernels as kernels
+from lasar import __version__
 from lasar_kernels.nn.linear import project
 
 _AGENT = "pip install 'lasar-kernels[agent]'"
@@ -55,7 +56,7 @@ def examine() -> bool:
     """Print the report. Returns whether every kernel agreed with the reference."""
     print(f"{'python':<15}{platform.python_version()} on {platform.platform()}")
     print(f"{'torch':<15}{torch.__version__}")
-    print(f"{'lasar-kernels':<15}{_version('lasar-kernels') or 'not installed; running from source'}")
+    print(f"{'lasar-kernels':<15}{__version__}")
     for module in OPTIONAL_PARTS:
         print(f"{module:<15}{_state_of(module)}")
 

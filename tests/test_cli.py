@@ -9,8 +9,8 @@ import torch
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 import lasar_kernels
-from lasar import doctor
-from lasar.cli import main
+from lasar import __version__, doctor
+from lasar.cli import build_parser, main
 from tests.commands import refusal
 
 AGENT_EXTRA = ("numba", "numpy", "PIL", "rich", "safetensors", "scipy", "tokenizers", "transformers")
@@ -101,6 +101,7 @@ def test_a_message_of_several_lines_becomes_one_unless_a_traceback_is_asked_for(
         ("", "required: COMMAND"),
         ("trian", "invalid choice: 'trian'"),
         ("demo --seed one", "--seed"),
+        ("demo --out=", "--out: the path is empty"),
         ("score vlnce", "lasar score vlnce --help"),
     ],
 )
@@ -125,3 +126,15 @@ def test_output_to_a_closed_pipe_ends_quietly_and_to_a_full_disk_in_one_line(lin
         outcomes.append((result.returncode, result.stderr))
         os.close(output)
     assert outcomes == [(141, ""), (1, "lasar demo: [Errno 28] No space left on device\n")]
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder():
+    assert build_parser().parse_args(["demo", "--out=~/demo"]).out == Path.home() / "demo"
+    assert build_parser().parse_args(["demo", "--out", "~no one"]).out == Path("~no one")
+
+
+def test_the_version_is_the_changelogs_latest(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{__version__}\n"
+    assert (Path(__file__).parents[1] / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {__version__}\n")

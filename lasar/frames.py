@@ -16,7 +16,8 @@ def to_rgb(picture: np.ndarray | Image.Image) -> np.ndarray:
             picture = picture.convert("RGB")
     pixels = np.asarray(picture)
     if pixels.ndim not in (2, 3) or not pixels.size or np.atleast_3d(pixels).shape[2] not in _CHANNELS:
-        raise ValueError(f"a frame must be a PIL image or an array [H,W], [H,W,3] or [H,W,4], got {list(pixels.shape)}")
+        found = list(pixels.shape) or type(picture).__name__
+        raise ValueError(f"a frame must be a PIL image or an array [H,W], [H,W,3] or [H,W,4], got {found}")
     pixels = _to_bytes(np.atleast_3d(pixels)[..., :3])
     if pixels.shape[2] == 3 and pixels.flags.c_contiguous:
         return pixels

@@ -35,15 +35,18 @@ class Frame(NamedTuple):
     rgb: np.ndarray  # uint8 [H, W, 3]
 
 
-def read_frames(source: Path, fps: float) -> Iterator[Frame]:
-    """Every image of a folder in natural order, one image, or up to `fps` frames for each second of a video."""
+def read_frames(source: Path, fps: float, *, with_last: bool = False) -> Iterator[Frame]:
+    """Every image of a folder in natural order, one image, or up to `fps` frames for each second of a video.
+
+    `with_last` adds a video's last frame where the rate would pass over it.
+    """
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, got {fps}")
     if source.is_dir():
         return map(_read_image, _images_in(source))
     if not source.exists():
         raise FileNotFoundError(f"there is no video or folder at {source}")
-    return map(_read_image, [source]) if _is_image(source) else _read_video(source, fps)
+    return map(_read_image, [source]) if _is_image(source) else _read_video(source, fps, with_last)
 
 
 def _is_image(path: Path) -> bool:
@@ -86,14 +89,23 @@ def _read_image(path: Path) -> Frame:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
-def _read_video(path: Path, fps: float) -> Iterator[Frame]:
-    converter, latest = VideoReformatter(), None  # one converter, since it builds tables for HDR
+def _read_video(path: Path, fps: float, with_last: bool) -> Iterator[Frame]:
+    converter = VideoReformatter()  # one for all frames, since it builds tables for HDR
+
+    def shown(seconds: float, frame: av.VideoFrame) -> Frame:
+        return Frame(f"{seconds:.3f} s", _upright(_ordinary_colours(frame, converter), frame))
+
+    latest, passed_over = None, None
     try:
         for seconds, frame in _decode(path):
             tick = math.floor((seconds + _ROUNDING) * fps)
-            if tick != latest:
-                latest = tick
-                yield Frame(f"{seconds:.3f} s", _upright(_ordinary_colours(frame, converter), frame))
+            if tick == latest:
+                passed_over = seconds, frame
+            else:
+                latest, passed_over = tick, None
+                yield shown(seconds, frame)
+        if with_last and passed_over:
+            yield shown(*passed_over)
     except av.FFmpegError as error:
         raise ValueError(f"cannot read the video {path}: {error.strerror}") from error
     if latest is None:

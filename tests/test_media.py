@@ -94,6 +94,14 @@ def test_a_video_is_never_held_whole(tmp_path):
     assert count == 299 and peak < 30 * PICTURE.nbytes
 
 
+@pytest.mark.parametrize(("count", "last"), [(6, ["0.500 s"]), (9, ["0.500 s", "0.800 s"])])
+def test_the_last_frame_can_be_had_once_whatever_the_rate(tmp_path, count, last):
+    video = film(tmp_path / "video.mp4", [255 - PICTURE] * (count - 1) + [PICTURE], rate=10)
+    frames = list(read_frames(video, 2, with_last=True))
+    assert [frame.name for frame in frames] == ["0.000 s", *last]
+    assert_shows(frames[-1].rgb, PICTURE)
+
+
 def test_a_folder_is_read_in_natural_order_without_its_strays(tmp_path):
     names = ["frame.png", "Frame1.JPG", "frame2.png", "FRAME03.webp", "frame10.Jpeg", "frame100.tif"]
     for name in [*names, ".hidden.png"]:

@@ -2,11 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lasar.embodiment import Embodiment
     from lasar.mindcraft.store import Store
     from lasar.model import Episode, Lasar
 
@@ -30,17 +32,14 @@ def run(options: Namespace) -> int:
     from lasar.model.text import Text
 
     # Whatever can be refused is, before the slow imports and before `--out` is made.
-    Text.from_checkpoint(options.checkpoint)
-    store = _open_store(options.calibrate) if options.calibrate else None
+    body = Text.from_checkpoint(options.checkpoint).config.embodiment
+    store = _open_store(options.calibrate, body) if options.calibrate else None
     claim(options.out)
-
-    import transformers
 
     from lasar.devices import choose_device
     from lasar.model import load_model, save_model
     from lasar.model.calibration import calibrate
 
-    transformers.logging.disable_progress_bar()
     device = choose_device(options.device)
     model = load_model(options.checkpoint, device=device, quantization=options.quantization)
     if store is not None:
@@ -54,11 +53,14 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _open_store(path: Path) -> "Store":
+def _open_store(path: Path, body: "Embodiment") -> "Store":
+    from lasar.evaluation.protocol import require_same_body
     from lasar.mindcraft.store import Store
 
     if not len(store := Store(path)):
         raise ValueError(f"the store {path} holds no episodes")
+    resized = replace(store.embodiment, image_height=body.image_height, image_width=body.image_width)  # by the encoders
+    require_same_body(body, resized, f"that of {path}")
     return store
 
 
@@ -72,4 +74,7 @@ def _episodes(model: "Lasar", store: "Store") -> Iterator["Episode"]:
 
 
 def _megabytes(folder: Path) -> str:
-    return f"{sum(file.stat().st_size for file in folder.rglob('*.safetensors')) / 1e6:,.1f} MB"
+    from lasar.model.manifest import checkpoint_files
+
+    weights = (file for file in checkpoint_files(folder) if file.suffix == ".safetensors")
+    return f"{sum(file.stat().st_size for file in weights) / 1e6:,.1f} MB"

@@ -54,15 +54,12 @@ def run(options: Namespace) -> int:
     text.instruction(options.instruction)
     for question, choices in options.questions:
         text.question(question, choices)
-    frames = read_frames(options.source, options.fps)
+    frames = read_frames(options.source, options.fps, with_last=bool(options.questions))
     first = next(frames)
-
-    import transformers
 
     from lasar.agent import Agent, UnknownWordWarning
     from lasar.devices import choose_device
 
-    transformers.logging.disable_progress_bar()
     agent = Agent.from_pretrained(options.checkpoint, choose_device(options.device), options.quantization)
     with warnings.catch_warnings(action="always", category=UnknownWordWarning):
         warnings.showwarning = lambda message, *_: print(f"lasar run: {message}", file=sys.stderr)

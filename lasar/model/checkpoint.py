@@ -19,18 +19,21 @@ from lasar.model.config import ModelConfig, Quantization, ReasonerConfig
 from lasar.model.drafts import new_folder
 from lasar.model.manifest import CONFIG, FORMAT_VERSION, REASONER, WEIGHTS, encoder_folders, load_config
 from lasar.model.network import Lasar
+from lasar.model.pretrained import quietly
 from lasar.model.reasoner import is_adapter
 
 
 def save_model(model: Lasar, path: str | Path) -> None:
     """Write a checkpoint to a new or empty folder. It appears whole or not at all, and never replaces anything."""
+    if not isinstance(model, Lasar):
+        raise TypeError(f"model must be a Lasar, got {type(model).__name__}")
     config = replace(
         model.config,
         semantic=model.semantic.config,
         geometric=model.geometric.config,
         reasoner=ReasonerConfig(REASONER, lora_rank=model.config.reasoner.lora_rank),
     )
-    with new_folder(Path(path)) as draft:
+    with new_folder(Path(path).expanduser()) as draft, quietly():
         model.reasoner.save_base(draft / REASONER)
         for name in encoder_folders(config):
             encoder = getattr(model, name)
@@ -50,7 +53,7 @@ def load_model(
     trainable: bool = False,
 ) -> Lasar:
     """Read a checkpoint, for inference unless `trainable`. One saved from a quantized model loads quantized."""
-    config = load_config(path)
+    config = load_config(path := Path(path).expanduser())
     with _building(path), no_init_weights():
         model = Lasar(config, device=device, quantization=quantization, trainable=trainable)
     _set_weights(model, load_file(Path(path, WEIGHTS)), f"the weights in {path} do not fit its {CONFIG}")

@@ -12,14 +12,19 @@ import transformers
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Transformers would print a table of the faults that are raised here, and warn of parts that go unused."""
+def quietly() -> Iterator[None]:
+    """Transformers would print a table of the faults that are raised here, and warn of parts that go unused.
+
+    Its progress bars go too, but not the hub's, which show a download.
+    """
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 @contextmanager
@@ -32,7 +37,7 @@ def loading(part: str, name: str | None) -> Iterator[None]:
 
 
 def read_pretrained_config(name: str) -> Any:
-    with _quietly():
+    with quietly():
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -47,7 +52,7 @@ def read_pretrained(model_class: Any, name: str, **options: Any) -> Any:
     """`from_pretrained` with no pickles, no remote code, and no random weight for a missing or misshapen one."""
     # A config.json may name a repository of kernels for either of these, which Transformers would download and import.
     options = {"attn_implementation": None, "experts_implementation": None} | options
-    with _quietly():
+    with quietly():
         model, report = model_class.from_pretrained(
             name,
             use_safetensors=True,

@@ -37,6 +37,8 @@ class Stream:
     @torch.inference_mode(False)  # buffers made in that mode could not be updated outside it
     @torch.no_grad()
     def __init__(self, model: Lasar, size: int = 1, *, graph: bool = True) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a Lasar, as from load_model(path), got {type(model).__name__}")
         if size < 1:
             raise ValueError(f"a stream needs at least one row, got {size}")
         self.model = model.eval()
@@ -79,7 +81,7 @@ class Stream:
     @torch.no_grad()
     def reset(self, row: int, instruction: str | None = None) -> None:
         """Start a new episode in `row`."""
-        model, row = self.model, range(self.size)[row]
+        model, row = self.model, self._row(row)
         ids = model.text.instruction(instruction)
         self._origins[row], self._steps[row], self._answers[row] = len(ids), 0, []
         self._waiting.pop(row, None)
@@ -119,18 +121,25 @@ class Stream:
         An episode's questions then share their passes, which is several times faster. Those of other rows never join
         them, so not even an answer's rounding depends on which episodes run side by side.
         """
+        if any(isinstance(asked, str) for asked in questions):
+            raise TypeError("questions must be a list of pairs: a question, and its options or None")
         if questions:
-            prompts = self._prompts(row, questions, recall)
-            waiting = self._waiting.setdefault(range(self.size)[row], [])
+            prompts = self._prompts(row := self._row(row), questions, recall)
+            waiting = self._waiting.setdefault(row, [])
             waiting += prompts
             if sum(len(prompt.context) + len(prompt.words) for prompt in waiting) > WAITING_TOKENS:
                 self._catch_up(row)
 
     def answers(self, row: int) -> list[str]:
         """To what `ask_later` was given since the last call, in order. A `reset` forgets them."""
-        self._catch_up(row)
+        self._catch_up(row := self._row(row))
         answers, self._answers[row] = self._answers[row], []
         return answers
+
+    def _row(self, row: int) -> int:
+        if not -self.size <= row < self.size:
+            raise IndexError(f"there is no row {row} in a stream of size {self.size}")
+        return range(self.size)[row]
 
     @torch.no_grad()
     def _feed(self, frames: Tensor, previous_actions: Sequence[int], decide: bool) -> None:
@@ -187,7 +196,7 @@ class Stream:
 
     @torch.no_grad()
     def _prompts(self, row: int, questions: Sequence[Asked], recall: bool) -> list[Prompt]:
-        model, now = self.model, self._steps[row] - 1
+        model, now = self.model, self._steps[self._row(row)] - 1
         if (step := int(now)) < 0:
             raise RuntimeError("there is nothing to ask about yet: give the agent a frame first")
         choices = [listed(options) for _, options in questions]
@@ -221,4 +230,4 @@ class Stream:
         return [answer for job in jobs for answer in job.answers()]
 
     def _catch_up(self, row: int) -> None:
-        self._answers[row] += self._answer(row, self._waiting.pop(range(self.size)[row], []))
+        self._answers[row] += self._answer(row, self._waiting.pop(row, []))

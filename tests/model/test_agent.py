@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import lasar
 from lasar.agent import UnknownWordWarning
-from lasar.model import NO_ACTION, Stream
+from lasar.model import NO_ACTION, Stream, save_model
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +104,13 @@ def test_unknown_words_and_special_tokens_are_just_text(model):
     assert model.text.end not in model.text.question("<end> [MAP]", None)
 
 
+def test_a_row_that_a_stream_lacks_is_named(model):
+    stream = Stream(model, 2)
+    for call in (stream.reset, stream.answers, lambda row: stream.ask(row, "which room?")):
+        with pytest.raises(IndexError, match="no row 2 in a stream of size 2"):
+            call(2)
+
+
 def test_misuse_is_named_and_loses_nothing(model):
     agent, frame = lasar.Agent(model), random_frames(1)[0].numpy()
     with pytest.raises(RuntimeError, match="frame first"):
@@ -118,7 +125,10 @@ def test_misuse_is_named_and_loses_nothing(model):
         (lambda: agent.step(frame.transpose(2, 0, 1)), r"\[3, 16, 16\]"),
         (lambda: agent.step(frame[None]), r"\[1, 16, 16, 3\]"),
         (lambda: agent.step(frame[:0]), r"\[0, 16, 3\]"),
-        (lambda: agent.step(None), "a frame must be a PIL image or an array"),
+        (lambda: agent.step("frame.png"), "a frame must be a PIL image or an array.*got str"),
+        (lambda: lasar.Agent("checkpoint"), "must be a Lasar.*got str"),
+        (lambda: save_model(agent, "checkpoint"), "must be a Lasar, got Agent"),
+        (lambda: Stream(model).ask_later(0, ["which room?"]), "list of pairs"),
         (lambda: agent.step(frame, previous_action=6), "6 is not a valid Action"),
         (lambda: agent.ask("which room?", "kitchen"), "list of one or more"),
         (lambda: agent.ask("which room?", []), "list of one or more"),

@@ -50,6 +50,14 @@ def test_calibration_needs_nf4_and_an_unquantized_checkpoint(store, tmp_path, ca
     assert "is stored quantized" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("change", "is_refused"), [({"turn_angle": 30.0}, True), ({"image_width": 32}, False)])
+def test_calibration_needs_episodes_of_the_agents_own_body(store, tmp_path, capsys, change, is_refused):
+    save_model(small_model(small_config(embodiment=replace(small_config().embodiment, **change))), tmp_path / "other")
+    assert export(tmp_path / "other", tmp_path / "out", "--quantization", "nf4", "--calibrate", store) == is_refused
+    assert ("embodiment is not that of" in capsys.readouterr().err) == is_refused
+    assert (tmp_path / "out").exists() != is_refused
+
+
 def test_the_agreement_benchmark_finds_a_checkpoint_equal_to_itself(store, tmp_path, capsys):
     save_model(small_model(), whole := tmp_path / "whole")
     model_agreement.main([str(whole), str(store), "--quantization", "--exported", str(whole), "--device", "cpu"])

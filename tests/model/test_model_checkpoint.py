@@ -197,6 +197,19 @@ def test_any_device_that_torch_has_is_taken_and_another_is_named(saved):
                 load(saved, device=device)
 
 
+def test_saving_and_loading_draw_no_progress_bars(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)  # a command may have turned them off
+    save_model(small_model(), tmp_path)
+    load_model(tmp_path)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_model(small_model(), "~/saved")
+    assert load_model("~/saved").config.reasoner.name == str(tmp_path / "saved" / "reasoner")
+
+
 def test_wrong_paths_and_quantizations_are_named(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "checkpoint")
     for path, message in [(tmp_path, "checkpoint does"), (saved / "lasar.json", "is a file"), ("a/b", "hub name")]:

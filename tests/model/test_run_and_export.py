@@ -101,6 +101,15 @@ def test_run_watches_a_phones_video(checkpoint, tmp_path, capsys):
     assert all(line[-1].upper() in Action.__members__ for line in lines)
     assert lasar("run", checkpoint, video, "--ask", "what colour?", "--options", *COLOURS) == 0
     assert capsys.readouterr().out in [f"Q: what colour?\nA: {colour}\n" for colour in COLOURS]
+    assert lasar("run", checkpoint, video, "--instruction", "go", "--ask", "what colour?", "--fps", "0.1") == 0
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[:2]] == ["0.000", "1.000"]
+
+
+def test_an_export_inside_its_source_does_not_count_towards_it(checkpoint, tmp_path, capsys):
+    source = shutil.copytree(checkpoint, tmp_path / "source")
+    for out in (tmp_path / "beside", source / "inside"):
+        assert lasar("export", source, "--out", out) == 0
+    assert len({line.partition(": ")[2] for line in capsys.readouterr().out.splitlines()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from lasar.records import parse_json
 
 PARTIAL = ".partial"  # ends the name of a file that is still being written
 REPEAT = "repeat its settings"
+_LITTER = "lost+found", ".DS_Store", "Thumbs.db"  # of a new disk or a file manager
 
 
 @contextmanager
@@ -45,13 +46,16 @@ def read_json(path: Path) -> Any:
 
 
 def is_free(folder: Path) -> bool:
-    """Whether it is new or empty. A lock and what a killed job left half written do not count."""
-    return not folder.exists() or (folder.is_dir() and all(path.suffix == PARTIAL for path in folder.iterdir()))
+    """Whether it is new or empty."""
+    return not folder.exists() or (folder.is_dir() and not any(_contents(folder)))
 
 
 def require_free(folder: Path) -> None:
     if not is_free(folder):
-        raise FileExistsError(f"{folder} is not an empty folder, and nothing is written over: choose another --out")
+        why = f"it holds {min(_contents(folder))}" if folder.is_dir() else "it is a file"
+        raise FileExistsError(
+            f"{folder} is not an empty folder ({why}), and nothing is written over: choose another --out"
+        )
 
 
 def claim(folder: Path) -> None:
@@ -106,6 +110,11 @@ def require_resumable(record: Path, settings: Mapping[str, Any]) -> None:
         _require_same(record, {key: earlier.get(key) for key in settings}, settings)
     else:
         require_free(record.parent)
+
+
+def _contents(folder: Path) -> Iterator[str]:
+    """A lock and what a killed job left half written do not count."""
+    return (path.name for path in folder.iterdir() if path.suffix != PARTIAL and path.name not in _LITTER)
 
 
 def _read_settings(record: Path) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def record_suite(
     settings = {**suite.settings, "questions": questions, "detours": detours}
     numbers, groups = count(), suite.groups
     total = sum(map(len, groups))
-    with holding(Path(out, HEADER)):
+    with holding(Path(out, HEADER).expanduser()):
         writer = StoreWriter(out, suite.embodiment, suite.split, settings)
         done = set(writer.numbers())
         if (begun := max(done, default=-1) + 1) > total:

@@ -79,7 +79,7 @@ class Store:
     """A finished store. Opening it reads no episode, and it holds no file open, so any process may have a copy."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         header, index = self.path / HEADER, self.path / INDEX
         if not header.is_file():
             raise FileNotFoundError(f"{path} is not an episode store: it has no {HEADER}. `lasar data` makes one")
@@ -149,7 +149,7 @@ class StoreWriter:
     """
 
     def __init__(self, path: str | Path, embodiment: Embodiment, split: str, settings: Mapping[str, Any]) -> None:
-        self.path, self.embodiment = Path(path), embodiment
+        self.path, self.embodiment = Path(path).expanduser(), embodiment
         header = {"format_version": FORMAT_VERSION, "embodiment": asdict(embodiment), "split": split}
         claim_or_resume(self.path / HEADER, {**header, **settings})
         (self.path / EPISODES).mkdir(exist_ok=True)
@@ -163,7 +163,8 @@ class StoreWriter:
         return sorted(int(file.stem) for file in (self.path / EPISODES).glob("*.zip") if file.stem.isdecimal())
 
     def write(self, number: int, record: Record, frames: Iterable[np.ndarray]) -> None:
-        """Stores an episode, whole or not at all. The same episode always gives the same bytes."""
+        """Stores an episode, whole or not at all, and never over another. The same one always gives the same bytes."""
+        from_json(Record, to_json(Record, record), f"the record of episode {number}")  # as its readers will
         self.write_encoded(number, record, map(self.encode, frames))
 
     def encode(self, frame: np.ndarray) -> bytes:
@@ -181,12 +182,17 @@ class StoreWriter:
             raise ValueError(f"an episode's number must not be negative, got {number}")
         if impossible := {*record.actions, *record.advice}.difference(self.embodiment.actions):
             raise ValueError(f"episode {record.id}: the store's body cannot take the action {impossible.pop()!r}")
-        with atomically(_file(self.path, number)) as partial, ZipFile(partial, "w") as archive:
-            archive.writestr(_member(RECORD), to_json(Record, record), ZIP_DEFLATED)
-            for step, picture in enumerate(pictures):
-                archive.writestr(_member(FRAME.format(step)), picture)
+        with atomically(file := _file(self.path, number)) as partial:
+            with ZipFile(partial, "w") as archive:
+                archive.writestr(_member(RECORD), to_json(Record, record), ZIP_DEFLATED)
+                for step, picture in enumerate(pictures):
+                    archive.writestr(_member(FRAME.format(step)), picture)
             if (count := len(archive.infolist()) - 1) != len(record.actions):
                 raise ValueError(f"episode {record.id} has {count} frames for {len(record.actions)} actions")
+            if file.exists() and file.read_bytes() != partial.read_bytes():
+                raise FileExistsError(
+                    f"{file} holds another episode: delete it, or go on from number {self.numbers()[-1] + 1}"
+                )
 
     def finish(self) -> Store:
         """Indexes every episode that is written, in the order of their numbers."""

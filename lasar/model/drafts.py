@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from lasar.folders import PARTIAL
+from lasar.folders import PARTIAL, is_free
 
 _DRAFT = ".draft."
 
@@ -47,7 +47,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def _require_empty(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(entry.suffix != PARTIAL for entry in path.iterdir())):
+    if not is_free(path):
         raise FileExistsError(f"{path} already exists; a checkpoint is never written over")
 
 

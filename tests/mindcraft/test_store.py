@@ -121,6 +121,35 @@ def test_an_episode_that_does_not_add_up_leaves_no_file(tmp_path):
         writer.write(-1, FIRST, FRAMES)
     with pytest.raises(ValueError, match=r"cannot take the action .*LOOK_UP"):
         writer.write(0, replace(FIRST, advice=[Action.LOOK_UP, Action.STOP]), FRAMES)
+    with pytest.raises(ValueError, match="the record of episode 0: instruction"):
+        writer.write(0, replace(FIRST, instruction=None), FRAMES)
     assert not any((tmp_path / "episodes").iterdir())
     with pytest.raises(ValueError, match="at step 2 of 2"):
         replace(FIRST, queries=[replace(FIRST.queries[0], step=2)])
+
+
+def test_an_episode_may_be_written_again_but_never_over_another(tmp_path):
+    for _ in range(2):
+        (writer := StoreWriter(tmp_path, BODY, "train", {})).write(0, FIRST, FRAMES)
+    for record, frames in ((replace(FIRST, instruction="Stay."), FRAMES), (FIRST, 255 - FRAMES)):
+        with pytest.raises(FileExistsError, match=r"000000\.zip holds another episode: .* from number 1"):
+            writer.write(0, record, frames)
+    store = writer.finish()
+    assert list(store) == [FIRST] and np.array_equal(store.frames(0), FRAMES)
+
+
+def test_a_store_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    StoreWriter("~/mine", BODY, "train", {}).finish()
+    assert list(tmp_path.iterdir()) == [Store("~/mine").path]
+
+
+def test_a_new_disk_counts_as_empty_and_a_users_file_is_named(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / ".DS_Store").touch()
+    (notes := tmp_path / ".notes").touch()
+    with pytest.raises(FileExistsError, match=r"it holds \.notes"):
+        StoreWriter(tmp_path, BODY, "train", {})
+    notes.unlink()
+    assert len(StoreWriter(tmp_path, BODY, "train", {}).finish()) == 0

@@ -66,9 +66,10 @@ def as_table(scores: Mapping[str, Any]) -> str:
     numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
     width, lines = max(map(len, numbers)), []
     for name, value in numbers.items():
-        shown = f"{value:,}" if isinstance(value, int) else f"{value:.2f} m" if name in METRES else f"{value:.1%}"
-        lines.append(f"{name:<{width}}  {shown:>8}")
+        show = ("{:,}" if isinstance(value, int) else "{:.2f} m" if name in METRES else "{:.1%}").format
+        interval = " to ".join(map(show, scores.get("intervals", {}).get(name, ())))
+        lines.append(f"{name:<{width}}  {show(value):>8}" + f"  ({interval})" * bool(interval))
     if missing := scores.get("missing_ids"):
         more = f" and {len(missing) - IDS_SHOWN:,} more" if missing[IDS_SHOWN:] else ""
         lines.append(f"Counted as failures, for they have no prediction: {', '.join(missing[:IDS_SHOWN])}{more}.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *scores.get("notes", ())])

@@ -62,7 +62,7 @@ def write_report(
         memory_charts=memory_charts,
         replays=[_replay(rollout) for rollout in replays],
     )
-    with atomically(Path(path)) as partial:
+    with atomically(Path(path).expanduser()) as partial:
         partial.write_text(page, encoding="utf-8")
 
 

@@ -88,7 +88,12 @@ def score(questions: Mapping[str, VideoQuestion], predictions: Mapping[str, str]
     scores = {task: fmean(levels) for task, levels in tasks.items()}
     missing = [name for name in questions if name not in predictions]
     counts = {"questions": len(questions), "missing": len(missing), "missing_ids": missing}
-    return {**scores, "overall": fmean(scores.values()), **counts}
+    notes = []
+    if spaced := sum(prediction.startswith(" ") for prediction in predictions.values()):
+        notes.append(f"Predictions that begin with a space score 0, as in the benchmark's scorer. Here: {spaced:,}.")
+    if absent := sorted(set(TASK_OF_TYPE.values()) - scores.keys()):
+        notes.append(f"overall leaves out the tasks that have no questions: {', '.join(absent)}.")
+    return {**scores, "overall": fmean(scores.values()), **counts, "notes": notes}
 
 
 def score_files(questions: Path, predictions: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ The same call resumes a stopped run. torch loads only once the input is known to
 import hashlib
 import json
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -79,11 +79,11 @@ def evaluate_store(
         raise ValueError(f"{path} holds the {store.split} split: make the store with --split val or --split test")
     body = text.config.embodiment
     require_same_body(body, store.embodiment.with_frames_of(body), f"that of {path}")
-    episodes = {}
+    episodes, uses = {}, Counter(entry.id for entry in store.entries)
     for index, record in enumerate(store):
         with naming(f"{path}, episode {record.id}"):
             if blanks := _blanks(record, text, multiple_choice):
-                episodes[index] = record.id, blanks
+                episodes[index] = record.id if uses[record.id] == 1 else f"{record.id} #{index}", blanks
     if not episodes:
         raise ValueError(f"{path} holds no questions")
     settings = {"store": store.fingerprint, "multiple_choice": multiple_choice}
@@ -108,14 +108,11 @@ def _running(
     """The agent, while the job holds the folder of `record`."""
     require_resumable(record, settings)
 
-    from transformers.utils.logging import disable_progress_bar
-
     from lasar.agent import Agent, UnknownWordWarning
     from lasar.devices import choose_device
     from lasar.model import load_model
 
     chosen = choose_device(device)
-    disable_progress_bar()
     # Most of a benchmark's words are new to `tiny`, and each would get a warning.
     with holding(record), warnings.catch_warnings(action="ignore", category=UnknownWordWarning):
         model = load_model(checkpoint, device=chosen, quantization=quantization)

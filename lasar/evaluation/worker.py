@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import joblib
 import numpy as np
 import torch
-from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
 from lasar.evaluation.baselines import AGENT, NO_IMAGES, SAME_QUESTIONS, follow
@@ -104,7 +103,6 @@ class _Worker:
             if device == torch.device("cuda"):
                 device = torch.device("cuda", worker_number() % torch.cuda.device_count())
                 torch.cuda.set_device(device)
-            disable_progress_bar()
             model = load_model(checkpoint, device=device, quantization=job.quantization)
             share = 1 if _is_small(job.checkpoint) else max(1, joblib.cpu_count() // self._workers)
             torch.set_num_threads(min(torch.get_num_threads(), share))

@@ -20,7 +20,7 @@ from lasar.evaluation.answers import score_files
 from lasar.evaluation.curves import read_curves
 from lasar.mindcraft import Houses, generate_episode, generate_task, vocabulary_texts
 from lasar.mindcraft.recording import record_suite
-from lasar.mindcraft.store import Store
+from lasar.mindcraft.store import Store, StoreWriter
 from lasar.model import Stream, load_model, save_model
 from tests.commands import contents, refusal, running_until
 from tests.model.small_model import small_config, small_model
@@ -224,6 +224,18 @@ def test_a_stores_questions_are_asked_along_its_walks(files, tmp_path, monkeypat
     assert main(arguments) == 0
     assert contents(out) == before and len(seen) == store.record(0).queries[-1].step + 1
     assert "holds the train split" in refusal(capsys, *arguments, "--store", files.store)
+
+
+def test_episodes_that_share_an_id_are_scored_apart_with_their_intervals(files, tmp_path, capsys):
+    source, writer = Store(files.store), StoreWriter(tmp_path / "store", BODY, "val", {})
+    for number in range(2):
+        record = source.record(number)
+        writer.write(number, replace(record, id="walk", queries=record.queries[:1]), source.frames(number))
+    out = tmp_path / "out"
+    assert main(list(map(str, ("eval", files.agent, "--store", writer.finish().path, "--out", out)))) == 0
+    scores = score_files([out / "answers.jsonl"])
+    low, high = scores["intervals"]["qa_acc"]
+    assert scores["episodes"] == 2 and f"{scores['qa_acc']:.1%}  ({low:.1%} to {high:.1%})" in capsys.readouterr().out
 
 
 def test_a_job_never_mixes_two_checkpoints_and_a_failed_start_frees_its_folder(files, whole, tmp_path, capsys):

@@ -206,6 +206,6 @@ def test_every_scorer_prints_a_table_without_loading_torch(tmp_path):
     calls = "".join(f"assert not main({['score', *map(str, command)]}); " for command in commands)
     program = f"import sys; from lasar.cli import main; {calls}assert 'torch' not in sys.modules"
     printed = subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE, text=True).stdout
-    rows = [line.split() for line in printed.splitlines()]
+    rows = [line.split()[:2] for line in printed.splitlines()]
     assert all(row in rows for row in (["ndtw", "50.0%"], ["object_counting", "50.0%"], ["qa_acc", "100.0%"]))
     assert "have no prediction: 1." in printed and "they need --scenes" in printed

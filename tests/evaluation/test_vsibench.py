@@ -10,6 +10,7 @@ from pyarrow import parquet
 
 from lasar import Action, Agent, Embodiment
 from lasar.cli import main
+from lasar.commands.score import as_table
 from lasar.evaluation import vsibench, watching
 from lasar.evaluation.watching import evaluate_vsibench
 from lasar.folders import holding
@@ -56,11 +57,18 @@ def test_a_prediction_is_graded_by_the_benchmarks_rules(tmp_path, truth, predict
     assert scores_of(tmp_path, [row(0, kind, truth)], [(0, prediction)])[kind] == pytest.approx(expected)
 
 
+def test_the_table_says_why_answers_after_a_space_score_nothing(tmp_path):
+    assert "begin with a space score 0" in as_table(scores_of(tmp_path, [row(0)], [(0, " 4")]))
+    assert "space" not in as_table(scores_of(tmp_path, [row(0)], [(0, "4 ")]))
+
+
 def test_levels_and_then_tasks_weigh_the_same_and_the_missing_fail(tmp_path):
     levels = ["easy", "easy", "easy", "medium", "hard"]
     rows = [row(n, f"object_rel_direction_{level}") for n, level in enumerate(levels)] + [row(5), row(6), row(7)]
     scores = scores_of(tmp_path, rows, [(0, "B"), ("1", "B"), (2, "B"), (3, "A"), (4, "A"), (5, "4"), (6, None)])
     assert scores.pop("missing_ids") == ["6", "7"]
+    (note,) = scores.pop("notes")
+    assert "route_planning" in note and "object_counting" not in note
     thirds = dict.fromkeys(["object_counting", "object_rel_direction", "overall"], 1 / 3)
     assert scores == pytest.approx(thirds | {"questions": 8, "missing": 2})
 

@@ -1,6 +1,6 @@
 """`lasar train`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 SUMMARY = "train an agent on stores of episodes; repeat the command to resume it"
@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="settings in TOML")
     add(
         "--set",
+        type=_setting,
         nargs="+",
         action="extend",
         default=[],
@@ -48,3 +49,9 @@ def run(options: Namespace) -> int:
     train(options.stores, options.out, config, processes)
     processes.close()
     return 0
+
+
+def _setting(text: str) -> str:
+    if "=" not in text:
+        raise ArgumentTypeError(f"expected KEY=VALUE, got {text!r}; the stores go before --set")
+    return text

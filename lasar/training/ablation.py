@@ -9,7 +9,6 @@ from statistics import fmean, stdev
 import torch
 from filelock import FileLock
 from joblib import Parallel, delayed
-from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
 from lasar.evaluation import Scores, roll_out, score
@@ -105,7 +104,6 @@ def tabulate(rows: Mapping[str, Sequence[Scores]]) -> str:
 
 
 def _run(folder: Path, row: str, seed: int, budget: Budget, device: torch.device) -> Path:
-    disable_progress_bar()
     folder.mkdir(exist_ok=True)
     with FileLock(folder / ".lock"), one_thread():  # another command may be at this run
         config, checkpoint = row_config(row), folder / "checkpoint"

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from joblib import Parallel, delayed
 from torch import Tensor
-from transformers.utils.logging import disable_progress_bar
 
 from lasar.devices import choose_device
 from lasar.doctor import describe
@@ -31,8 +30,7 @@ def run_demo(
     check_seed(seed)
     started, budget, where = time.perf_counter(), budget or Budget(), choose_device(device)
     blind_budget = min(budget, Budget(), key=lambda size: sum(size.rounds))
-    claim(out := Path(out or _next_folder()))
-    disable_progress_bar()
+    claim(out := Path(out or _next_folder()).expanduser())
 
     with locking(out), one_thread() as cores, closing(Display()) as display:
         display.console.print(f"LASAR demo, seed {seed}, on {describe(where)}\n", style="bold")

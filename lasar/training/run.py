@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 from torch import Tensor
-from transformers.utils.logging import disable_progress_bar
 
 from lasar.mindcraft.store import Record
 from lasar.model import Episode, Features, Lasar, save_model
@@ -34,7 +33,6 @@ ADJUSTABLE += ["save_every", "keep_every", "log_every", "allow_held_out", "model
 
 def train(stores: Sequence[Path], out: Path, config: TrainConfig, processes: Processes | None = None) -> Path:
     """Begin the run in `out`, or resume it. Returns the folder of its checkpoint."""
-    disable_progress_bar()
     run = _Run(Corpus(stores, allow_held_out=config.allow_held_out), out, config, processes or Processes())
     first, folder = run.processes.first, run.folder
     try:

@@ -96,7 +96,10 @@ def read_config(file: Path | None = None, overrides: Iterable[str] = ()) -> Trai
     """`overrides` read `key=value`, as in `model.reasoner.lora_rank=16`. Later ones win."""
     given = reduce(merged, map(_override, overrides), _read_toml(file) if file else {})
     preset = PRESETS.get(str(given.get("start", TrainConfig.start)), {})
-    config = parse(TrainConfig, preset | given, "config")
+    try:
+        config = parse(TrainConfig, preset | given, "config")
+    except ValueError as error:  # name the key as it is typed
+        raise ValueError(str(error).replace("config.", "", 1)) from None
     return replace(config, start=os.path.expanduser(config.start))  # noqa: PTH111 (Path's would make "./tiny" a preset)
 
 
@@ -120,7 +123,7 @@ def model_config(config: TrainConfig, embodiment: Embodiment) -> ModelConfig:
                 raise ValueError(f"model.{part}.{min(refused)} can be set only for the presets slim and paper")
             if "architecture" in changes:
                 values[part]["name"] = None
-    shape = parse(ModelConfig, merged(values, config.model), "config.model")
+    shape = parse(ModelConfig, merged(values, config.model), "model")
     for name, value in vars(shape.loss).items():
         if min(value if isinstance(value, tuple) else [value]) < 0 or (name == "temperature" and value == 0):
             raise ValueError(f"model.loss.{name} cannot be {value}")
@@ -154,6 +157,8 @@ def _override(text: str) -> dict[str, Any]:
         value = ast.literal_eval(written.title() if written.lower() in ("true", "false") else written)
     except (SyntaxError, TypeError, ValueError):
         value = written  # a name or a path needs no quotes
+    if key in ("start", "cache_folder") and not isinstance(value, str):  # a folder such as 2024
+        value = written
     for name in reversed(key.split(".")):
         value = {name: value}
     return value

@@ -70,7 +70,7 @@ def _check_teachable(shape: ModelConfig) -> None:
     known = {"semantic": SEMANTIC, "geometric": GEOMETRIC, "reasoner": AutoConfig.for_model(lm["model_type"]).to_dict()}
     for part, keys in known.items():
         if unknown := getattr(shape, part).architecture.keys() - keys:  # Transformers would ignore it
-            raise ValueError(f"unknown key config.model.{part}.architecture.{min(unknown)}")
+            raise ValueError(f"unknown key model.{part}.architecture.{min(unknown)}")
     width, heads, shared = (lm[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads"))
     if not (type(width) is type(heads) is int and 0 < heads == shared and width > 0 and width % (2 * heads) == 0):
         raise ValueError(

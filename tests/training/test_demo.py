@@ -46,7 +46,7 @@ def test_demo_leaves_a_working_run_and_repeats_it_in_a_fresh_folder(tmp_path, mo
     printed, run = capsys.readouterr().out, tmp_path / "runs/demo-1"
     for words in ("native back end", "ST-CRL filled", "atlas perplexity", "blind: common answer", "expert"):
         assert words in printed
-    assert sorted(path.name for path in run.iterdir()) == [
+    assert sorted(path.name for path in run.iterdir() if path.name != ".lock.partial") == [
         "blind",
         "checkpoint",
         "metrics.json",

@@ -169,8 +169,8 @@ def test_tiny_is_taught_again_only_for_settings_that_bear_on_it(store, tmp_path,
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.reasoner.architecture.hiden_size=32", "unknown key config.model.reasoner.architecture.hiden_size"),
-        ("model.semantic.architecture.width=32", "unknown key config.model.semantic.architecture.width"),
+        ("model.reasoner.architecture.hiden_size=32", "unknown key model.reasoner.architecture.hiden_size"),
+        ("model.semantic.architecture.width=32", "unknown key model.semantic.architecture.width"),
         ("model.reasoner.architecture.num_attention_heads=4", "got 2, 4 and 64"),
         ("model.feature_grid=[2,8] model.recall_grid=[2,8]", "has 1 row"),
     ],

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from small_run import BODY, PINNED_CHECKPOINT, write_store
 
+from lasar.cli import main
 from lasar.model import PAPER
 from lasar.training.corpus import Corpus
 from lasar.training.settings import model_config, read_config
@@ -33,6 +34,16 @@ def test_a_file_that_says_nothing_is_refused(tmp_path, data, message):
         read_config(file)
 
 
+def test_a_folder_may_be_named_like_a_number():
+    assert read_config(None, ["cache_folder=2024_01"]).cache_folder == "2024_01"
+
+
+def test_a_store_that_follows_the_settings_is_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--set", "steps=1", "data/train", "--out", "run"])
+    assert "got 'data/train'; the stores go before --set" in capsys.readouterr().err
+
+
 def test_values_may_be_spelled_as_in_toml_or_python():
     config = read_config(None, ["fsdp=True", "cache_features=FALSE", "learning_rate=.001", "cache_folder='2027'"])
     assert (config.fsdp, config.cache_features, config.learning_rate, config.cache_folder) == (
@@ -46,13 +57,13 @@ def test_values_may_be_spelled_as_in_toml_or_python():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("epoch=1", "unknown key config.epoch"),
-        ("draws.question=1", "unknown key config.draws.question"),
-        ("model.reasoner.lora=1", "unknown key config.model.reasoner.lora"),
-        ("model.reasoner=gpt2", "config.model.reasoner must be ReasonerConfig"),
-        ("epochs=1.5", "config.epochs must be int"),
-        ("fsdp=yes", "config.fsdp must be bool"),
-        ("learning_rate=nan", "config.learning_rate must be float"),
+        ("epoch=1", "unknown key epoch"),
+        ("draws.question=1", "unknown key draws.question"),
+        ("model.reasoner.lora=1", "unknown key model.reasoner.lora"),
+        ("model.reasoner=gpt2", "^model.reasoner must be ReasonerConfig"),
+        ("epochs=1.5", "^epochs must be int"),
+        ("fsdp=yes", "^fsdp must be bool"),
+        ("learning_rate=nan", "^learning_rate must be float"),
         ("learning_rate=0", "learning_rate must be above 0"),
         ("learning_rate=1e4", "learning_rate must be at most 1"),
         ("model.loss.qa_weight=-1", "model.loss.qa_weight cannot be -1"),
@@ -99,7 +110,7 @@ def test_a_checkpoint_may_be_named_from_the_home_folder(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("train store --out run --preset tiny --set model.head=4", "unknown key config.model.head"),
+        ("train store --out run --preset tiny --set model.head=4", "unknown key model.head"),
         ("train store --out store", "not an empty folder"),
         ("demo --out store", "not an empty folder"),
     ],

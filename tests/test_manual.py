@@ -108,6 +108,8 @@ def readers_own(page):
     """What a page leaves to its reader, such as their tensors or their robot."""
     torch.manual_seed(0)
     frames, actions = torch.from_numpy(random_frames(16)), torch.arange(16) % 4
+    if page == "README":
+        return {"frame": frames[0].numpy()}
     if page == "deployment":
         return {
             "robot": Mock(camera=Mock(side_effect=[*frames.numpy(), OutOfFrames])),

@@ -1,7 +1,6 @@
 """The `lasar` command: it finds the subcommands, and turns a user's mistake into one line."""
 
 import argparse
-import atexit
 import gc
 import os
 import signal
@@ -72,9 +71,9 @@ def _path(text: str) -> Path:
 
 
 def _own_the_process() -> None:
-    # Searching torch's and Transformers' objects for cycles, as they load and again at exit, would take two seconds.
+    # Searching torch's and Transformers' objects for cycles as they load would take a second. Skipping the search at
+    # exit would save another, but Triton 3.9 then prints a page of leaks.
     gc.set_threshold(10_000)
-    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as clean as Ctrl-C
 
 

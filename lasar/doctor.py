@@ -82,7 +82,8 @@ def examine() -> bool:
 def describe(device: torch.device) -> str:
     """A device and the back end that serves it, in one line."""
     backend = _backend(device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} thread{'s' * (threads > 1)}"
     if backend != "native":
         return f"{device} ({hardware}), {backend} back end"
     from lasar_kernels.extension import instruction_set

@@ -32,7 +32,7 @@ def run(options: Namespace) -> int:
     from lasar.training.run_folder import RECORD
     from lasar.training.settings import model_config, read_config
 
-    start = str(options.checkpoint.expanduser().absolute()) if options.checkpoint else options.preset
+    start = str(options.checkpoint.absolute()) if options.checkpoint else options.preset
     chosen = [f"start={start!r}"] if start else []
     config = read_config(options.config, [*options.set, *chosen])
     # `train` checks these too, but only after the seconds that torch takes to load.

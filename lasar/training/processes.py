@@ -110,4 +110,6 @@ class Processes:
         return scored
 
     def close(self) -> None:
+        # This gives gloo's threads time to free their last tensors: one that does so as Python exits aborts it.
+        self._accelerator.wait_for_everyone()
         self._accelerator.end_training()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import sys
 
 import kernel_oracles as oracles
@@ -209,7 +210,8 @@ def _train_on_two_ranks(rank, rendezvous):
         for _ in range(2):
             assert_near(sharded(batches[rank]), plain(batches[rank]))
             sharded.codes.mul_(2), plain.codes.mul_(2)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # A gloo thread that is still freeing a tensor as Python shuts down would abort the process.
 
 
 def test_ranks_agree_under_ddp_and_fsdp(tmp_path, monkeypatch):

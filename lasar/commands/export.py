@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
@@ -59,8 +58,7 @@ def _open_store(path: Path, body: "Embodiment") -> "Store":
 
     if not len(store := Store(path)):
         raise ValueError(f"the store {path} holds no episodes")
-    resized = replace(store.embodiment, image_height=body.image_height, image_width=body.image_width)  # by the encoders
-    require_same_body(body, resized, f"that of {path}")
+    require_same_body(body, store.embodiment.with_frames_of(body), f"that of {path}")  # the encoders resize frames
     return store
 
 
